@@ -1,0 +1,1 @@
+"""Studies, models, protocol, analyses and reports. No network, database or clock."""

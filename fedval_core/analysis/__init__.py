@@ -1,0 +1,1 @@
+"""Analyses: generators that yield queries and return findings."""

@@ -1,0 +1,13 @@
+"""Errors that a person can act on."""
+
+
+class FedvalError(Exception):
+    """Shown without a traceback. The message names the place, the cause and the fix."""
+
+
+class StudyError(FedvalError):
+    """A study file, model file or expression is wrong."""
+
+
+class ProtocolError(FedvalError):
+    """A message breaks the protocol. Holds no patient value."""

@@ -1,0 +1,1 @@
+"""Risk models as data, and the built-in catalogue."""

@@ -1,0 +1,88 @@
+"""A study's own variant of a built-in, saved or registered model."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, TypeAlias
+
+from fedval_core.errors import StudyError
+from fedval_core.models.catalogue import builtin_model
+from fedval_core.models.model import Model, ModelFile, load_model, model_entry
+from fedval_core.study.documents import suggest, validate
+
+# Gives the text of the model that a study names by `file` (a path) or `version` (in the registry).
+Resolver: TypeAlias = Callable[[Literal["file", "version"], str], str]
+
+_SOURCES = ("builtin", "file", "version")
+_CHANGES = {
+    "risk": "risk table set by the study",
+    "points": "points set by the study",
+    "score": "score set by the study",
+    "terms": "coefficients set by the study",
+    "intercept": "intercept set by the study",
+}
+
+
+def resolve_model(
+    name: str, entry: Mapping[str, Any], study_keys: Iterable[str], resolve: Resolver | None
+) -> ModelFile:
+    """The model that a [models] entry stands for, written out in full."""
+    place = f"models.{name}"
+    keys = [*_SOURCES, "omit", *study_keys, *ModelFile.model_fields]
+    for key in entry:
+        if key not in keys:
+            raise StudyError(f"{place}: '{key}' is not a known key.{suggest(key, keys)}")
+    own = {key: value for key, value in entry.items() if key in ModelFile.model_fields}
+    sources = [key for key in _SOURCES if key in entry]
+    if not sources and "omit" not in entry:
+        return validate(ModelFile, {"name": name, **own}, place=place)
+    if len(sources) != 1:
+        raise StudyError(f"{place}: name one model to start from, by builtin, file or version.")
+    try:
+        base = _base_model(sources[0], entry[sources[0]], resolve)
+    except StudyError as error:
+        raise StudyError(f"{place}.{sources[0]}: {error}") from None
+
+    data = {"name": name, **model_entry(base.file, without=("tests",))}
+    changes = [change for key, change in _CHANGES.items() if key in own and key in data]
+    if "groups" in own:
+        data.pop("raised_group", None)
+    if "omit" in entry:
+        changes.append(_omit(base, entry["omit"], data, place=f"{place}.omit"))
+    data["modified"] = [*base.file.modified, *changes]
+    return validate(ModelFile, data | own, place=place)
+
+
+def _base_model(source: str, reference: Any, resolve: Resolver | None) -> Model:
+    if not isinstance(reference, str):
+        raise StudyError("this must be a name in quotes.")
+    if source == "builtin":
+        return builtin_model(reference)
+    if resolve is None:
+        raise StudyError("that model cannot be looked up from here. Write it out in the study.")
+    return load_model(resolve("file" if source == "file" else "version", reference))
+
+
+def _omit(model: Model, names: Any, data: dict[str, Any], *, place: str) -> str:
+    """Drop the terms of some predictors from `data`, and say so."""
+    if not isinstance(names, list) or not names or not all(isinstance(n, str) for n in names):
+        raise StudyError(f'{place}: list the predictors to leave out, as in omit = ["urea"].')
+    for name in names:
+        if name not in model.variables:
+            hint = suggest(name, model.variables)
+            raise StudyError(f"{place}: the model does not use '{name}'.{hint}")
+    dropped = [term for term in model.terms if set(term.names) & set(names)]
+    # Otherwise a predictor that shares a term would be dropped unnoticed.
+    for rule in (*dropped, model.score_rule):
+        if rule and set(rule.names) & set(names) and not set(rule.names) <= set(names):
+            others = ", ".join(name for name in rule.names if name not in names)
+            raise StudyError(
+                f'{place}: "{rule.text}" also uses {others}. Omit those too, or use '
+                "assume_normal and have sites declare the variable absent."
+            )
+    key = "points" if model.kind == "points" else "terms"
+    if len(dropped) == len(model.terms):
+        raise StudyError(f"{place}: nothing of the model would be left.")
+    data[key] = {text: w for text, w in data[key].items() if text not in {t.text for t in dropped}}
+    data["assume_normal"] = [name for name in model.file.assume_normal if name not in names]
+    if model.raised_rule and set(model.raised_rule.names) & set(names):
+        del data["raised_group"]
+    return f"without {', '.join(names)}"

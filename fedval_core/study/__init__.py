@@ -1,0 +1,1 @@
+"""Study files, their variables and the expression language."""

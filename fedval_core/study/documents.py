@@ -1,0 +1,67 @@
+"""Reads TOML files that people write, with errors that name the place and the fix."""
+
+import difflib
+import tomllib
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from fedval_core.errors import StudyError
+
+MAX_CHARACTERS = 1_000_000
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence, with its leading space, that offers the nearest known word; or nothing."""
+    nearest = difflib.get_close_matches(word[:100].lower(), list(known), n=1)
+    return f" Did you mean '{nearest[0]}'?" if nearest else ""
+
+
+class Section(BaseModel):
+    """A TOML table that allows only its own keys."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, data: Any) -> Any:
+        if isinstance(data, Mapping):
+            for key in data:
+                if key not in cls.model_fields:
+                    hint = suggest(str(key), cls.model_fields)
+                    hint = hint or f" The keys here are {', '.join(cls.model_fields)}."
+                    raise ValueError(f"'{key}' is not a known key.{hint}")
+        return data
+
+
+S = TypeVar("S", bound=Section)
+
+
+def read_toml(text: str) -> dict[str, Any]:
+    if len(text) > MAX_CHARACTERS:
+        raise StudyError(f"The file has more than {MAX_CHARACTERS:,} characters.")
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise StudyError(f"This is not valid TOML: {error}.") from None
+
+
+def validate(section: type[S], data: Any, *, place: str = "") -> S:
+    try:
+        return section.model_validate(data)
+    except ValidationError as error:
+        first = error.errors()[0]
+    parts = [str(part + 1) if isinstance(part, int) else part for part in first["loc"]]
+    where = ".".join(part for part in [place, *parts] if part and part != "[key]")
+    message = first["msg"].removeprefix("Value error, ").rstrip(".")
+    if first["type"] == "missing":
+        message = "this key is needed. Add it"
+    elif first["type"] == "tuple_type":
+        message = "this must be a list, in square brackets"
+    elif first["type"] in ("dict_type", "model_type"):
+        message = "this must be a table, as in { key = value }"
+    elif first["type"] == "float_type" and isinstance(first["input"], dict):
+        message = 'a key with a dot in it needs quotes, as in "0.5" = 0.1'
+    stop = "" if message.endswith("?") else "."
+    raise StudyError(f"{where}: {message}{stop}" if where else message + stop)

@@ -1,0 +1,325 @@
+"""A study: who is included, the outcome, the models and what to report."""
+
+import hashlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, Any, Literal, TypeAlias
+
+import tomli_w
+from pydantic import Field
+
+from fedval_core.errors import StudyError
+from fedval_core.models.model import Model, ModelFile, build_model, implied_variables, model_entry
+from fedval_core.models.variants import Resolver, resolve_model
+from fedval_core.study.documents import Section, read_toml, suggest, validate
+from fedval_core.study.expressions import Expression, parse
+from fedval_core.study.variables import FALLBACKS, STANDARD, Label, Variable, declare, written
+
+MAX_MODELS = 100
+MAX_VARIABLES = 500
+
+Risk: TypeAlias = Annotated[float, Field(gt=0, lt=1)]
+Conditions: TypeAlias = Annotated[tuple[str, ...], Field(max_length=100)]
+
+
+class FirstVisit(Section):
+    """Keep each patient's first included row: the earliest by `order`, else the first in the file."""
+
+    patient: str
+    order: str | None = None
+
+
+class Survival(Section):
+    time: str
+    event: str
+    horizon: Annotated[int, Field(ge=1, le=10_000)]
+
+
+class Imputation(Section):
+    sets: Annotated[int, Field(ge=2, le=500)] = 20
+    sweeps: Annotated[int, Field(ge=1, le=50)] = 5
+    auxiliary: tuple[str, ...] = ()
+    across_sites: tuple[str, ...] = ()  # imputed from other sites where a site never measured them
+
+
+class About(Section):
+    """Free text for the report and the TRIPOD+AI checklist."""
+
+    objective: str = ""
+    data_source: str = ""
+    dates: str = ""
+    setting: str = ""
+    eligibility: str = ""
+    outcome: str = ""
+    predictors: str = ""
+
+
+class ModelUse(Section):
+    """The keys of a [models] entry that belong to the study, not to the model."""
+
+    outcome: str | None = None
+    include: Conditions = ()
+    extend: Annotated[tuple[str, ...], Field(max_length=20)] = ()
+    refit: bool = False
+    fitted_here: bool = False
+
+
+class StudyFile(Section):
+    format: Literal[1] = 1
+    title: Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f]{1,300}$")] = "Untitled study"
+    synthetic: bool = False
+    outcome: str | None = None
+    include: Conditions = ()
+    first_visit: FirstVisit | None = None
+    thresholds: Annotated[tuple[Risk, ...], Field(max_length=100)] = ()
+    treat: Literal[">=", ">"] = ">="
+    low_risk: Risk = 0.01
+    subgroup_belts: tuple[str, ...] = ()
+    about: About = About()
+    variables: Annotated[dict[str, Any], Field(max_length=MAX_VARIABLES)] = Field(
+        default_factory=dict
+    )
+    models: Annotated[dict[Label, dict[str, Any]], Field(min_length=1, max_length=MAX_MODELS)]
+    subgroups: Annotated[dict[Label, str], Field(max_length=20)] = Field(default_factory=dict)
+    survival: Survival | None = None
+    imputation: Imputation | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class StudyModel:
+    """A model as one study uses it."""
+
+    name: str
+    model: Model
+    use: ModelUse
+    outcome: Expression
+    include: tuple[Expression, ...]
+    markers: tuple[Expression, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Study:
+    file: StudyFile
+    variables: dict[str, Variable]  # all that a site reads
+    outcome: Expression  # the study's, or else its first model's
+    include: tuple[Expression, ...]
+    visit_order: Expression | None
+    models: dict[str, StudyModel]
+    subgroups: dict[str, Expression]
+    follow_up: tuple[Expression, ...]  # time and event, if the study has [survival]
+
+    @property
+    def title(self) -> str:
+        return self.file.title
+
+    @cached_property
+    def thresholds(self) -> tuple[float, ...]:
+        return tuple(sorted(set(self.file.thresholds)))
+
+    @cached_property
+    def outcome_variables(self) -> tuple[str, ...]:
+        outcomes = [self.outcome, *(each.outcome for each in self.models.values())]
+        return _names([*outcomes, *self.follow_up])
+
+    @cached_property
+    def text(self) -> str:
+        """The study with every model and variable written out. This is what sites approve."""
+        models = {
+            name: each.use.model_dump(mode="json", exclude_defaults=True)
+            | model_entry(each.model.file, without=("tests", "variables"))
+            for name, each in self.models.items()
+        }
+        variables = {name: written(variable) for name, variable in self.variables.items()}
+        entries = self.file.model_dump(
+            mode="json", exclude_defaults=True, exclude={"variables", "models"}
+        )
+        return tomli_w.dumps({"format": 1, **entries, "variables": variables, "models": models})
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self.text.encode()).hexdigest()
+
+    def levels(self, subgroup: str) -> tuple[str, ...]:
+        return self.subgroups[subgroup].root.levels or ("false", "true")
+
+
+def load_study(text: str, *, resolve: Resolver | None = None) -> Study:
+    """Read a study file. `resolve` fetches the models that it names by `file` or `version`."""
+    file = validate(StudyFile, read_toml(text))
+    uses, model_files = {}, {}
+    for name, entry in file.models.items():
+        own = {key: value for key, value in entry.items() if key in ModelUse.model_fields}
+        uses[name] = validate(ModelUse, own, place=f"models.{name}")
+        model_files[name] = resolve_model(name, entry, ModelUse.model_fields, resolve)
+    declared = _declared_variables(file, model_files, uses.values())
+    known = STANDARD | declared
+
+    def condition(text: str, place: str) -> Expression:
+        return parse(text, known, place=place, want=("boolean",))
+
+    outcome = condition(file.outcome, "outcome") if file.outcome else None
+    models = {
+        name: _study_model(name, model_files[name], use, outcome, known, condition)
+        for name, use in uses.items()
+    }
+    include = tuple(condition(text, "include") for text in file.include)
+    subgroups = {
+        name: parse(text, known, place=f"subgroups.{name}", want=("boolean", "category"))
+        for name, text in file.subgroups.items()
+    }
+    order = None
+    if file.first_visit and file.first_visit.order:
+        order = parse(
+            file.first_visit.order, known, place="first_visit.order", want=("date", "number")
+        )
+    follow_up: tuple[Expression, ...] = ()
+    if file.survival:
+        time = parse(file.survival.time, known, place="survival.time", want=("number",))
+        follow_up = (time, condition(file.survival.event, "survival.event"))
+
+    roles = {"include": _names(include), "first_visit.order": order.names if order else ()}
+    roles |= {f"subgroups.{name}": each.names for name, each in subgroups.items()}
+    for name, each in models.items():
+        roles[f"models.{name}"] = (*each.model.variables, *_names(each.include + each.markers))
+    auxiliary = file.imputation.auxiliary if file.imputation else ()
+    for name in auxiliary:
+        parse(name if name.isidentifier() else "?", known, place="imputation.auxiliary")
+    outcomes = [outcome] * bool(outcome) + [each.outcome for each in models.values()]
+    measured = _names([each for each in outcomes if each] + list(follow_up))
+    used = {*declared, *auxiliary, *measured, *(name for names in roles.values() for name in names)}
+    study = Study(
+        file=file,
+        variables={name: variable for name, variable in known.items() if name in used},
+        outcome=outcome or next(iter(models.values())).outcome,
+        include=include,
+        visit_order=order,
+        models=models,
+        subgroups=subgroups,
+        follow_up=follow_up,
+    )
+    _check_roles(study, roles)
+    _check_references(study)
+    return study
+
+
+def _names(expressions: Iterable[Expression]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name for each in expressions for name in each.names))
+
+
+def _declared_variables(
+    file: StudyFile, models: dict[str, ModelFile], uses: Iterable[ModelUse]
+) -> dict[str, Variable]:
+    own = declare(file.variables, place="variables")
+    declared = dict(own)
+    for name, model in models.items():
+        for key, variable in implied_variables(model, place=f"models.{name}").items():
+            other = declared.setdefault(key, variable)
+            if (other.type, set(other.levels)) != (variable.type, set(variable.levels)):
+                raise StudyError(
+                    f"models.{name}: the model needs '{key}' to be {written(variable)}, but the "
+                    "study declares it otherwise. Make the two agree."
+                )
+            if variable.risk:
+                declared[key] = other.model_copy(update={"risk": True})
+    # A bare name in one of these places can be of only one type, so it needs no entry.
+    implied = [
+        (text, Variable(type="boolean")) for text in (file.outcome, *(u.outcome for u in uses))
+    ]
+    if file.survival:
+        implied += [(file.survival.time, Variable(min=0))]
+        implied += [(file.survival.event, Variable(type="boolean"))]
+    if file.first_visit:
+        implied += [(file.first_visit.patient, Variable(type="identifier"))]
+    for text, variable in implied:
+        # A near miss of a declared name is a misspelling, which parsing reports.
+        if (
+            text
+            and text.isidentifier()
+            and text not in STANDARD | declared
+            and not _near(text, own)
+        ):
+            declared |= declare({text: written(variable)}, place="variables")
+    return declared
+
+
+def _near(name: str, declared: Iterable[str]) -> bool:
+    return any(abs(len(name) - len(each)) <= 1 and suggest(name, [each]) and
+               len(set(name.lower()) ^ set(each.lower())) <= 1 for each in declared)  # fmt: skip
+
+
+def _study_model(
+    name: str,
+    file: ModelFile,
+    use: ModelUse,
+    outcome: Expression | None,
+    known: dict[str, Variable],
+    condition: Callable[[str, str], Expression],
+) -> StudyModel:
+    place = f"models.{name}"
+    model = build_model(file, known, place=place)
+    outcome = condition(use.outcome, f"{place}.outcome") if use.outcome else outcome
+    if outcome is None:
+        raise StudyError('outcome: this key is needed. Add it at the top, as in outcome = "died".')
+    if use.refit and model.kind != "logistic":
+        raise StudyError(f"{place}.refit: only a logistic model has coefficients to refit.")
+    if use.extend and not model.has_risk:
+        raise StudyError(f"{place}.extend: this score has no risks to extend. Give it `risk`.")
+    include = tuple(condition(text, f"{place}.include") for text in use.include)
+    markers = tuple(
+        parse(text, known, place=f"{place}.extend", want=("number", "boolean"))
+        for text in dict.fromkeys(use.extend)
+    )
+    return StudyModel(name, model, use, outcome, include, markers)
+
+
+def _check_roles(study: Study, roles: dict[str, tuple[str, ...]]) -> None:
+    """Keep outcomes out of everything that the small-group rule treats as outcome-free."""
+
+    def with_sources(name: str) -> set[str]:
+        return {name, *parse(FALLBACKS.get(name, "0"), STANDARD, place=name).names}
+
+    outcomes = {source for name in study.outcome_variables for source in with_sources(name)}
+    for place, names in roles.items():
+        for name in names:
+            if with_sources(name) & outcomes:
+                raise StudyError(
+                    f"{place}: '{name}' is part of an outcome or of follow-up, so it may appear "
+                    "in no model, filter or subgroup. Remove it from one of the two."
+                )
+
+
+def _check_references(study: Study) -> None:
+    file = study.file
+    for name in study.subgroups:
+        if name == "site" or ":" in name:
+            raise StudyError(f"subgroups.{name}: choose a name other than 'site', with no colon.")
+    for name in file.subgroup_belts:
+        if name not in study.subgroups:
+            hint = suggest(name, study.subgroups)
+            raise StudyError(f"subgroup_belts: '{name}' is not under [subgroups].{hint}")
+    identifiers = [name for name, each in study.variables.items() if each.type == "identifier"]
+    if identifiers != ([file.first_visit.patient] if file.first_visit else []):
+        raise StudyError(
+            "first_visit.patient: a study has one variable of type identifier, which this key "
+            "names, or has neither."
+        )
+    predictors = {name for each in study.models.values() for name in each.model.variables}
+    for name in file.imputation.across_sites if file.imputation else ():
+        if name not in predictors or study.variables[name].type not in ("number", "boolean"):
+            raise StudyError(
+                f"imputation.across_sites: '{name}' is not a number or yes/no that a model uses."
+                + suggest(name, predictors - {name})
+            )
+    for name, variable in study.variables.items():
+        standard = STANDARD.get(name)
+        if (
+            standard
+            and standard.unit
+            and variable.type == "number"
+            and variable.unit != standard.unit
+        ):
+            raise StudyError(
+                f"variables.{name}: this variable is always in {standard.unit}. A site that "
+                "records it in another unit says so in its site file."
+            )

@@ -1,0 +1,1 @@
+"""The Flask coordinator: API, pages, accounts, database and audit trail."""

@@ -1,0 +1,1 @@
+"""What runs in the hospital. The only package that touches patient rows."""
