@@ -24,7 +24,7 @@ Conditions: TypeAlias = Annotated[tuple[str, ...], Field(max_length=100)]
 
 
 class FirstVisit(Section):
-    """Keep each patient's first included row: the earliest by `order`, else the first in the file."""
+    """Keep each patient's first included row: the earliest by `order`, else by the file."""
 
     patient: str
     order: str | None = None
