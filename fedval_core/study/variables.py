@@ -43,7 +43,11 @@ class Variable(Section):
 
 
 def _number(label: str, unit: str, low: float, high: float, normal: float | None) -> Variable:
-    return Variable.model_construct(label=label, unit=unit, min=low, max=high, normal=normal)
+    # Floats, as validation would make them, or a study's text would change on being read back.
+    normal = None if normal is None else float(normal)
+    return Variable.model_construct(
+        label=label, unit=unit, min=float(low), max=float(high), normal=normal
+    )
 
 
 def _boolean(label: str) -> Variable:
