@@ -18,6 +18,8 @@ from fedval_core.study.variables import STANDARD, Label, Variable, declare, writ
 FORMAT = 1
 MAX_TERMS = 200
 
+# One patient's value, as a person writes it: 70, true, "male", "98.6 F", or "" for missing.
+Entered: TypeAlias = bool | float | str
 Probability: TypeAlias = Annotated[float, Field(ge=0, le=1)]
 Weights: TypeAlias = Annotated[
     dict[str, Annotated[float, Field(ge=-1e9, le=1e9)]], Field(min_length=1, max_length=MAX_TERMS)
@@ -57,11 +59,20 @@ class TestPatient(Section):
 
     __test__ = False
 
-    values: dict[str, bool | float | str]
+    values: dict[str, Entered] = Field(default_factory=dict)
+    scored: bool = True
+    points: float | None = None
     score: float | None = None
     logit: float | None = None
     risk: Probability | None = None
     group: str | None = None
+
+    @model_validator(mode="after")
+    def _expects_something(self) -> Self:
+        expected = (self.points, self.score, self.logit, self.risk, self.group)
+        if self.scored != any(each is not None for each in expected):
+            raise ValueError("expect either points, score, logit, risk or group, or scored = false")
+        return self
 
 
 class ModelFile(Section):
@@ -88,7 +99,8 @@ class ModelFile(Section):
     variables: dict[str, Any] = Field(default_factory=dict)
     development: Development | None = None
     lineage: Lineage | None = None
-    tests: tuple[TestPatient, ...] = ()
+    test_defaults: dict[str, Entered] = Field(default_factory=dict)  # where a test gives no value
+    tests: Annotated[tuple[TestPatient, ...], Field(max_length=2000)] = ()
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
@@ -179,6 +191,8 @@ def step_of(values: Array, starts: list[float]) -> Array:
 
 def model_entry(file: ModelFile, *, without: tuple[str, ...] = ()) -> dict[str, Any]:
     entry = file.model_dump(mode="json", exclude_defaults=True, exclude=set(without))
+    if "tests" not in entry:
+        entry.pop("test_defaults", None)
     if file.risk:
         entry["risk"] = {f"{score:.15g}": risk for score, risk in sorted(file.risk.items())}
     return entry
