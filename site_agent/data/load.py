@@ -1,16 +1,22 @@
 """A site's patients, coded as the study's expressions need them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from fedval_core.study.evaluation import Array, evaluate
-from fedval_core.study.expressions import parse
 from fedval_core.study.study import Study
-from fedval_core.study.variables import FALLBACKS, STANDARD
-from site_agent.data.errors import DataError
+from site_agent.data.coding import Coder, Problem
+from site_agent.data.errors import DataError, quoted
+from site_agent.data.formats import read_export
+from site_agent.data.matching import Matcher
+from site_agent.data.site_file import SiteFile, read_site_file
+from site_agent.data.table import Table
+from site_agent.data.typed import read_frame
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -18,43 +24,84 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class SiteData:
-    columns: dict[str, Array]
+    """All but `absent` describes patients or quotes the export, and stays at the site."""
+
+    columns: dict[str, Array]  # one for each of the study's variables; NaN is missing
     rows: int
     absent: tuple[str, ...] = ()
-    problems: list[Any] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    sources: dict[str, str] = field(default_factory=dict)  # where each variable came from
+    row_numbers: Array = field(default_factory=lambda: np.empty(0, int))  # in the export
 
 
 def load_site(path: Path, study: Study) -> SiteData:
-    import pandas as pd
+    """Read an export, or the export or query that a site file (.toml) describes."""
+    path = Path(path)
+    with errors_naming(path):
+        described = path.suffix.lower() == ".toml"
+        site = read_site_file(path) if described else SiteFile()
+        matcher = Matcher(study, site)
+        if site.query:
+            from site_agent.data.database import read_query
 
-    return from_frame(pd.read_csv(path), study)
+            return _code(read_query(site, path.parent, matcher), matcher)
+    # A site file written on Windows should work wherever the agent runs.
+    export = path.parent / Path(site.file.replace("\\", "/")).expanduser() if site.file else path
+    with errors_naming(f"{export} (from {path.name})" if described else path):
+        return _code(read_export(export, site, matcher), matcher)
 
 
 def from_frame(frame: "DataFrame", study: Study) -> SiteData:
-    import pandas as pd
+    """Read a data frame whose columns carry the variables' names."""
+    matcher = Matcher(study, SiteFile())
+    return _code(read_frame(frame, matcher), matcher)
 
-    columns = {}
-    for name, variable in (STANDARD | study.variables).items():
-        if name not in frame:
-            continue
-        cells = frame[name]
-        if variable.type == "category":
-            cells = cells.map({level: at for at, level in enumerate(variable.levels)})
-        elif variable.type == "date":
-            cells = (pd.to_datetime(cells) - pd.Timestamp(0)).dt.days
-        elif variable.type == "identifier":
-            cells = pd.Series(pd.factorize(cells)[0]).replace(-1, np.nan)
-        elif variable.type == "boolean":
-            cells = cells.replace({"yes": 1, "no": 0})
-        values = cells.to_numpy(dtype=float, copy=True)
-        values[values < (-np.inf if variable.min is None else variable.min)] = np.nan
-        values[values > (np.inf if variable.max is None else variable.max)] = np.nan
-        columns[name] = values
-    for name in study.variables:
-        if name not in columns:
-            fallback = parse(FALLBACKS.get(name, "0"), STANDARD, place=name)
-            if name not in FALLBACKS or not set(fallback.names) <= set(columns):
-                raise DataError(f"There is no column for '{name}'.", "column_missing", name)
-            columns[name] = evaluate(fallback, columns) + np.zeros(len(frame))
-    return SiteData({name: columns[name] for name in study.variables}, len(frame))
+
+@contextmanager
+def errors_naming(place: object) -> Iterator[None]:
+    try:
+        yield
+    except DataError as error:
+        raise DataError(f"{place}: {error}", error.code, error.variable) from None
+    except OSError as error:
+        raise DataError(f"{place}: {error.strerror or error}. Check the file's path.") from None
+
+
+def _code(table: Table, matcher: Matcher) -> SiteData:
+    plan, rows = matcher.plan, len(table.rows)
+    if not rows:
+        raise DataError("There are column names, but no rows of patients. Export it again.")
+    columns, sources, problems, faults = {}, {}, [], []
+    warnings = [*table.warnings, *plan.warnings]
+    for name, position in plan.positions.items():
+        coder = Coder(name, matcher.variables[name], matcher.entry(name), table, position)
+        try:
+            columns[name] = coder.values()
+        except DataError as error:
+            faults.append(error)
+        problems += coder.problems
+        warnings += coder.warnings
+        sources[name] = f"column {quoted(coder.heading)}" + f", from {coder.converted_from}" * bool(
+            coder.converted_from
+        )
+    if faults:
+        # All at once, so that the analyst mends the site file in one go.
+        lines = [f"In sheet {quoted(table.sheet)}:"] * bool(table.sheet) + list(map(str, faults))
+        raise DataError("\n".join(lines), faults[0].code, faults[0].variable)
+    for name, expression in plan.derived.items():
+        columns[name] = evaluate(expression, columns) + np.zeros(rows)
+        sources[name] = f"derived: {expression.text}"
+    for name in plan.absent:
+        columns[name] = np.full(rows, np.nan)
+        sources[name] = "absent"
+    names = matcher.study.variables
+    return SiteData(
+        columns={name: columns[name] for name in names},
+        rows=rows,
+        absent=tuple(plan.absent),
+        problems=problems,
+        warnings=warnings,
+        sources={name: sources[name] for name in names},
+        row_numbers=table.rows,
+    )

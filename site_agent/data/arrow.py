@@ -1,0 +1,35 @@
+"""Arrow arrays as columns. Arrow's own `to_numpy` is avoided, because it imports pandas."""
+
+import numpy as np
+import pyarrow as pa
+
+from site_agent.data.table import Column
+
+
+def from_dictionaries(array: pa.ChunkedArray) -> Column:
+    """From dictionary-encoded chunks whose indices have no nulls."""
+    chunks = [chunk for chunk in array.unify_dictionaries().chunks if len(chunk)]
+    if not chunks:
+        return Column([], np.empty(0, np.int32))
+    codes = np.concatenate([np.from_dlpack(chunk.indices) for chunk in chunks])
+    return Column(chunks[0].dictionary.to_pylist(), codes)
+
+
+def from_arrow(array: pa.ChunkedArray) -> Column:
+    import pyarrow.compute as pc
+
+    if pa.types.is_dictionary(array.type):
+        array = array.cast(array.type.value_type)
+    if pa.types.is_timestamp(array.type):
+        wall_clock = pc.local_timestamp(array) if array.type.tz else array
+        array = pc.floor_temporal(wall_clock, unit="day").cast(pa.date32())
+    elif pa.types.is_duration(array.type):
+        array = array.cast(pa.duration("s"), safe=False)
+    elif pa.types.is_binary(array.type) or pa.types.is_large_binary(array.type):
+        # Older writers store text so. Anything else can only be an identifier.
+        column = from_dictionaries(pc.dictionary_encode(array, null_encoding="encode"))
+        cells = [cell and cell.decode(errors="backslashreplace") for cell in column.cells]
+        return Column([cell or None for cell in cells], column.codes)
+    elif pa.types.is_null(array.type):
+        return Column([None], np.zeros(len(array), np.int32))
+    return from_dictionaries(pc.dictionary_encode(array, null_encoding="encode"))

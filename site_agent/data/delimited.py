@@ -1,0 +1,230 @@
+"""CSV and its relatives."""
+
+import csv
+import io
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+
+from site_agent.data.arrow import from_dictionaries
+from site_agent.data.errors import DataError, rows_named
+from site_agent.data.layout import HEADER_ROWS, Header, find_header, lead_position, patient_rows
+from site_agent.data.site_file import SiteFile
+from site_agent.data.spelling import is_empty
+from site_agent.data.table import Column, ColumnBuilder, Table, Wanted, check_size, numbered
+from site_agent.data.text import encoding_of
+
+SEPARATORS = ",;\t| "
+BLOCK = 1 << 22  # bytes; also the longest row
+
+
+def read_delimited(data: bytes | bytearray, site: SiteFile, wanted: Wanted) -> Table:
+    check_size(_line_ends(data) - HEADER_ROWS)
+    encoding = encoding_of(data, site.encoding)
+    if encoding not in ("utf_8", "ascii"):
+        data = data.decode(encoding).encode()
+    csv.field_size_limit(max(BLOCK, csv.field_size_limit()))
+    head = list(islice(_lines(data[:BLOCK]), 2 * (site.header_row or 0) + 2 * HEADER_ROWS))
+    separator, header = _separator_and_header(head, site, wanted)
+    positions = wanted.choose(header.names)
+
+    records = _records(iter(head), separator, site)
+    for _ in islice(records, header.row + 1):
+        pass
+    above = records.line_num
+    sample = [row for row in records if not all(map(is_empty, row))]
+    names, width = _widths(header.names, sample, separator)
+    shift = len(names) - len(header.names)
+    start = sum(len(line.encode()) for line in head[:above]) + 3 * data.startswith(b"\xef\xbb\xbf")
+    body = _Body(pa.py_buffer(data)[start:], width, separator, site)
+    lead = lead_position(header.names) + shift
+    body.read({*(at + shift for at in positions), *range(len(names), width)}, lead)
+    check_size(body.rows)
+    if site.quotes and _line_ends(data, start) > body.rows:
+        _check_quotes(data, separator, site, width, header.row)
+
+    rows = numbered(body.rows, header.row + 2)
+    ragged = {
+        row: cells[shift:]
+        for row, cells in body.odd.items()
+        if len(cells) < len(names) or not all(map(is_empty, cells[len(names) :]))
+    }
+    long = [row for row, cells in ragged.items() if len(cells) + shift > len(names)]
+    for at in range(len(names), width):
+        long += np.flatnonzero(~body.column(at).where(is_empty)).tolist()
+    columns = {at: body.column(at + shift) for at in positions}
+    table = Table(header.names, columns, rows, separator=separator)
+    table = patient_rows(table, site, body.lead, {r: c for r, c in ragged.items() if c})
+    if long and len(found := np.intersect1d(rows[long], table.rows)):
+        raise DataError(
+            f"There are more cells than the header's {len(names)} in {rows_named(found)}, so "
+            "values may be in the wrong columns. Put quotes around any cell that holds "
+            f"{separator!r}, or save the export again from a spreadsheet."
+        )
+    if not ragged:
+        return table
+    short = np.intersect1d(rows[list(ragged)], table.rows)
+    # Some programs never write the empty cells at the end of a row.
+    habit = len(short) >= 3 and not any(is_empty(row[-1]) for row in sample if row)
+    cut_off = not data.endswith((b"\n", b"\r")) and rows[-1] in short
+    if len(short) and not site.short_rows and (cut_off or not habit):
+        raise DataError(
+            f"There are fewer cells than the header's {len(names)} in {rows_named(short)}. "
+            "If the file was cut off or a cell is lost, export it again. If the cells left out "
+            "are empty ones at the end, set short_rows = true in a site file. If the table ends "
+            "earlier, set last_row."
+        )
+    if not len(short) or site.short_rows:
+        return table
+    warning = f"Taken to end in empty cells, being shorter than the header: {rows_named(short)}."
+    return replace(table, padded=short, warnings=(*table.warnings, warning))
+
+
+def _line_ends(data: bytes | bytearray, start: int = 0) -> int:
+    return data.count(b"\n", start) or data.count(b"\r", start)
+
+
+def _lines(data: bytes | bytearray) -> Iterator[str]:
+    return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", errors="ignore", newline="")
+
+
+def _records(lines: Iterator[str], separator: str, site: SiteFile) -> Any:
+    quoting = csv.QUOTE_MINIMAL if site.quotes else csv.QUOTE_NONE
+    return csv.reader(
+        lines, delimiter=separator, quoting=quoting, skipinitialspace=separator != " "
+    )
+
+
+def _separator_and_header(head: list[str], site: SiteFile, wanted: Wanted) -> tuple[str, Header]:
+    found = {}
+    for separator in site.separator or SEPARATORS:
+        if found and not any(separator in line for line in head):
+            continue
+        records = islice(_records(iter(head), separator, site), site.header_row or HEADER_ROWS)
+        found[separator] = find_header(list(records), site, wanted)
+
+    def merit(separator: str) -> tuple[int, bool, int]:
+        header = found[separator]
+        alike = [line.count(separator) >= len(header.names) - 1 > 0 for line in head[header.row :]]
+        # Any sentence splits at its spaces, so they count only where names are found by them.
+        steady = sum(alike) > len(alike) / 2 and separator != " "
+        return header.score, steady, header.fit * (separator != " ")
+
+    separator = max(found, key=merit)
+    header = found[separator]
+    if header.score <= 0:
+        text = "".join(head).strip()
+        if not text:
+            raise DataError("The file is empty. Export it again.")
+        if text[0] in "<{[" or text.startswith("%PDF") or "\0" in text:
+            raise DataError(
+                "This is not a table in a format that fedval reads. Save it as CSV or xlsx. "
+                'If it is UTF-16 with no byte-order mark, set encoding = "utf-16-le".'
+            )
+    return separator, header
+
+
+def _widths(header: list[str], sample: list[list[str]], separator: str) -> tuple[list[str], int]:
+    """The names of the columns that may hold values, and the number of cells in most rows."""
+    width = Counter(map(len, sample)).most_common(1)[0][0] if sample else len(header)
+    names = list(header)
+    # R's write.table numbers the rows and gives that column no name.
+    counted = all(row[0].isdigit() and not is_empty(row[-1]) for row in sample[:1])
+    if width == len(names) + 1 and separator != "," and counted and sample[0][0] == "1":
+        names.insert(0, "")
+    while len(names) > 1 and not names[-1] and all(
+        is_empty(row[len(names) - 1]) for row in sample[:1] if len(row) >= len(names)
+    ) and width < len(names):  # fmt: skip
+        names.pop()
+    return names, max(width, len(names))
+
+
+class _Body:
+    """The rows below the header. Arrow reads those of the usual width, and hands back the rest."""
+
+    def __init__(self, data: pa.Buffer, width: int, separator: str, site: SiteFile) -> None:
+        self.data, self.width, self.separator, self.site = data, width, separator, site
+        self.odd: dict[int, list[str]] = {}
+
+    def read(self, positions: set[int], lead: int) -> None:
+        types = {str(lead): pa.string()}
+        types |= {str(at): pa.dictionary(pa.int32(), pa.string()) for at in positions}
+        try:
+            self.table = self._parse(types, threads=self.data.size > 2 * BLOCK)
+        except pa.ArrowInvalid:
+            raise DataError(
+                f"A row is longer than {BLOCK >> 20} MB, most likely because a quote is opened "
+                "and never closed. Remove it, or set quotes = false in a site file."
+            ) from None
+        self.rows = self.table.num_rows + len(self.odd)
+        self.odd_rows = np.fromiter(self.odd, np.int64)
+        self.lead_at = lead
+        self.lead_cells = self.table.column(str(lead))
+
+    def _parse(self, types: dict[str, pa.DataType], *, threads: bool) -> pa.Table:
+        if not self.data.size:
+            return pa.Table.from_batches([], pa.schema(types))
+        parse = pyarrow.csv.ParseOptions(
+            delimiter=self.separator,
+            quote_char='"' if self.site.quotes else False,
+            newlines_in_values=True,
+            ignore_empty_lines=False,
+            invalid_row_handler=None if threads else self._keep_odd,
+        )
+        names = [str(at) for at in range(self.width)]
+        read = pyarrow.csv.ReadOptions(column_names=names, use_threads=threads, block_size=BLOCK)
+        convert = pyarrow.csv.ConvertOptions(
+            column_types=types, include_columns=list(types), check_utf8=False
+        )
+        try:
+            return pyarrow.csv.read_csv(pa.BufferReader(self.data), read, parse, convert)
+        except pa.ArrowInvalid:
+            if not threads:
+                raise
+        # Arrow knows an odd row's number only when it reads on one thread.
+        return self._parse(types, threads=False)
+
+    def _keep_odd(self, row: pyarrow.csv.InvalidRow) -> str:
+        lines = io.StringIO(row.text[:BLOCK], newline="")
+        self.odd[row.number - 1] = next(_records(lines, self.separator, self.site), [])
+        return "skip"
+
+    def lead(self, row: int) -> str:
+        if row in self.odd:
+            return "".join(self.odd[row][self.lead_at : self.lead_at + 1])
+        return self.lead_cells[row - int(np.searchsorted(self.odd_rows, row))].as_py()
+
+    def column(self, at: int) -> Column:
+        column = from_dictionaries(self.table.column(str(at)))
+        if not self.odd:
+            return column
+        odd = ColumnBuilder().add("".join(row[at : at + 1]) for row in self.odd.values()).column()
+        places = self.odd_rows - np.arange(len(self.odd))
+        codes = np.insert(column.codes, places, odd.codes + len(column.cells))
+        return Column(column.cells + odd.cells, codes)
+
+
+def _check_quotes(
+    data: bytes | bytearray, separator: str, site: SiteFile, width: int, header_row: int
+) -> None:
+    """Stop where a stray quote has made the rows after it part of one cell."""
+    records = _records(_lines(data), separator, site)
+    line = 0
+    for number, cells in enumerate(records, 1):
+        spans, line = records.line_num - line, records.line_num
+        if spans == 1 or number <= header_row + 1:
+            continue
+        inner = [each for each in separator.join(cells).splitlines()[1:] if each.strip()]
+        whole = sum(each.count(separator) >= width - 1 for each in inner)
+        opening = separator.join(cells).splitlines()[0].count(separator) >= width - 1
+        if opening and whole > len(inner) / 2:
+            raise DataError(
+                f"A quote opens in row {number} and takes in the rows after it. Remove it or, "
+                "if quotes in this file are ordinary characters, set quotes = false in a site file."
+            )
