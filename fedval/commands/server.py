@@ -1,0 +1,59 @@
+"""fedval server"""
+
+import click
+
+
+@click.group()
+def command() -> None:
+    """Start, migrate, back up and restore the coordinator.
+
+    It uses SQLite in FEDVAL_DATA_DIR, or FEDVAL_DATABASE_URL if that is set.
+    """
+
+
+@command.command()
+@click.option("--host", help="Address to listen on.  [default: 127.0.0.1]")
+@click.option("--port", type=click.IntRange(0, 65535), help="[default: 8470]")
+def start(host: str | None, port: int | None) -> None:
+    """Serve agents, the API and the pages until interrupted."""
+    import logging
+    import signal
+    import threading
+
+    from server import logs
+    from server.serving import Server
+    from server.settings import load_settings
+
+    settings = load_settings(host=host, port=port)
+    logs.configure(settings.log_format)
+    wake = None
+    if settings.broker_url:
+        from worker.celery_app import Publisher
+
+        wake = Publisher(settings)
+    server = Server(settings, wake=wake)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        server.start()
+        facts = {
+            "url": server.url,
+            "database": repr(server.database.engine.url),
+            "pooling": "workers" if wake else "here",
+        }
+        logging.getLogger("fedval.server").info("The coordinator is listening", extra=facts)
+        while True:
+            threading.Event().wait(1)  # Windows cannot interrupt an endless wait
+    except KeyboardInterrupt:
+        server.stop()
+
+
+@command.command()
+def migrate() -> None:
+    """Bring the database up to this release. Back it up first."""
+    from server import upgrades
+    from server.database import open_database
+    from server.settings import load_settings
+
+    database = open_database(load_settings())
+    upgrades.migrate(database)
+    click.echo(f"The database has schema {upgrades.revision(database)}.")

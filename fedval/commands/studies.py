@@ -1,0 +1,95 @@
+"""fedval studies"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from fedval.client import Client
+from fedval.listing import cell, print_table, titled
+from server.schemas import StudyStatus
+
+STUDY_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+def roster_options(function: Callable[..., Any]) -> Callable[..., Any]:
+    site = click.option(
+        "--site", "sites", multiple=True, metavar="NAME", help="Once for each site."
+    )
+    every = click.option("--all-sites", is_flag=True, help="Every enrolled site.")
+    return site(every(function))
+
+
+def offer(client: Client, path: Path, sites: tuple[str, ...], all_sites: bool) -> StudyStatus:
+    if bool(sites) == all_sites:
+        raise click.UsageError("Name the roster with --site NAME for each site, or --all-sites.")
+    names = sites or [site.name for site in client.sites() if site.state == "enrolled"]
+    if not names:
+        raise click.ClickException("No site has enrolled yet. See 'fedval sites list'.")
+    return client.create_study(path, names)
+
+
+@click.group()
+def command() -> None:
+    """Check a study file and send it to hospitals for approval."""
+
+
+@command.command()
+@click.argument("path", metavar="STUDY", type=STUDY_FILE)
+@click.option("--min-group", type=click.IntRange(1, 1000), default=5, show_default=True)
+def check(path: Path, min_group: int) -> None:
+    """Check a study file, and say what it would take from each site. Needs no coordinator."""
+    from fedval_core.analysis.disclosure import describe
+
+    from fedval.files import read_study
+
+    study = read_study(path)
+    click.echo(f"{cell(study.title)}: the file is valid.")
+    click.echo(f"Models: {cell(', '.join(study.models))}")
+    click.echo(f"Variables that each site needs: {cell(', '.join(study.variables))}")
+    click.echo("What will leave each site:")
+    for line in describe(study, min_group):
+        click.echo(f"  - {cell(line)}")
+
+
+@command.command()
+@click.argument("path", metavar="STUDY", type=STUDY_FILE)
+@roster_options
+def create(path: Path, sites: tuple[str, ...], all_sites: bool) -> None:
+    """Offer a study to sites, and print its id."""
+    study = offer(Client(), path, sites, all_sites)
+    click.echo(study.id)
+    click.echo(f"{study.approved} of {study.sites} sites have approved it.", err=True)
+
+
+@command.command("list")
+@click.option("--limit", type=click.IntRange(1, 1000), default=50, show_default=True)
+def list_(limit: int) -> None:
+    """List studies, newest first."""
+    rows = (
+        (
+            study.id,
+            study.created_at,
+            f"{study.approved} of {study.sites}",
+            titled(study.title, synthetic=study.synthetic, rehearsal=study.rehearsal),
+        )
+        for study in Client().studies(limit=limit)
+    )
+    print_table(["study", "offered", "approved", "title"], rows, empty="There are no studies.")
+
+
+@command.command()
+@click.argument("study_id", metavar="ID")
+@click.option("--text", is_flag=True, help="Print the text that sites approve instead.")
+def show(study_id: str, text: bool) -> None:
+    """Show each site's decision."""
+    study = Client().study(study_id)
+    if text:
+        click.echo(study.text, nl=False)
+        return
+    click.echo(cell(titled(study.title, synthetic=study.synthetic, rehearsal=study.rehearsal)))
+    rows = ((each.site, each.decision, each.decided_at, each.reason) for each in study.members)
+    print_table(["site", "decision", "since", "reason"], rows, empty="")
+    if study.obstacle:
+        click.echo(f"It cannot be run. {cell(study.obstacle)}")

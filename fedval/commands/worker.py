@@ -1,0 +1,36 @@
+"""fedval worker"""
+
+import os
+import sys
+import threading
+
+import click
+
+
+@click.command()
+@click.option("--threads", type=click.IntRange(1, 64), default=4, show_default=True)
+@click.option("--rehearsal", default="", hidden=True)
+def command(threads: int, rehearsal: str) -> None:
+    """Start a Celery worker, which pools the rounds of runs.
+
+    It needs the server's FEDVAL_DATABASE_URL and FEDVAL_BROKER_URL.
+    """
+    if rehearsal:
+        threading.Thread(target=_leave_with_parent, daemon=True).start()
+    from server import logs
+    from server.settings import load_settings
+    from worker.process import run_worker
+
+    def tell_parent() -> None:
+        if rehearsal:
+            click.echo("ready")
+
+    settings = load_settings()
+    logs.configure(settings.log_format)
+    sys.exit(run_worker(settings, threads=threads, rehearsal=rehearsal, on_ready=tell_parent))
+
+
+def _leave_with_parent() -> None:
+    # The pipe closes however the parent ends, and a worker may stop at any instant.
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(0)

@@ -1,0 +1,46 @@
+"""The Flask application."""
+
+import logging
+
+from flask import Flask, Response, jsonify
+from werkzeug.exceptions import HTTPException
+
+from fedval_core.errors import FedvalError
+from server import agent_api, api
+from server.database import Database
+from server.errors import UnavailableError
+from server.settings import Settings
+from server.tasks import Tasks
+
+log = logging.getLogger("fedval.server")
+
+MAX_BODY_BYTES = 4 * 2**20  # only an enrolled site's answers may be larger
+
+
+def create_app(settings: Settings, database: Database) -> Flask:
+    app = Flask(__name__)
+    app.config["MAX_CONTENT_LENGTH"] = MAX_BODY_BYTES
+    app.extensions |= {"settings": settings, "database": database, "tasks": Tasks(database)}
+    app.register_error_handler(FedvalError, _refusal)
+    app.register_error_handler(HTTPException, _http_error)
+    app.register_blueprint(agent_api.blueprint)
+    app.register_blueprint(api.blueprint)
+    return app
+
+
+def _refusal(error: FedvalError) -> Response:
+    response = jsonify(error=str(error))
+    response.status_code = getattr(error, "status", 422)
+    if response.status_code == 401:
+        response.headers["WWW-Authenticate"] = "Bearer"
+    if isinstance(error, UnavailableError):
+        log.warning(str(error), extra={"cause": str(error.__cause__)})
+        response.headers["Retry-After"] = "2"
+    return response
+
+
+def _http_error(error: HTTPException) -> Response:
+    response = jsonify(error=error.description)
+    response.status_code = error.code or 500
+    response.headers.extend(each for each in error.get_headers() if each[0] != "Content-Type")
+    return response

@@ -1,0 +1,210 @@
+"""Pools a round's answers and works out the next round or the result.
+
+`Pooler.advance` is safe to call at any time, twice, or in several processes at once: it reads,
+computes outside any transaction, and stores only if the run is still where it found it.
+"""
+
+import logging
+import threading
+import time
+from collections import OrderedDict
+from dataclasses import dataclass
+from functools import partial
+from importlib.metadata import version
+from typing import Any
+
+from fedval_core.analysis.run import Replay
+from sqlalchemy import select, update
+from sqlalchemy.orm import Session
+
+from fedval_core.errors import FedvalError
+from fedval_core.protocol.masking import answer_size, unmask
+from fedval_core.protocol.queries import MAX_ROUNDS, Roster, Round, Sums
+from fedval_core.results import Result
+from fedval_core.study.study import Study
+from server import audit, registry, runs, states, studies, tables, transcript
+from server.database import Database
+from server.errors import DiskFullError, UnavailableError
+from server.tables import Participant, Performance, Run, now
+from server.tokens import digest
+
+log = logging.getLogger("fedval.pooling")
+
+SOFTWARE = version("fedval")
+_KEPT_REPLAYS = 64
+
+
+@dataclass(frozen=True)
+class _Analysis:
+    study: Study
+    roster: Roster
+    replay: Replay
+
+
+class Pooler:
+    def __init__(self, database: Database, *, max_request_bytes: int) -> None:
+        self._database = database
+        # Answers travel in base64, beside a little JSON.
+        self._max_answer = max_request_bytes * 3 // 4 - 4096
+        self._lock = threading.Lock()
+        self._kept: OrderedDict[str, _Analysis] = OrderedDict()
+        self._busy: dict[str, bool] = {}  # by run: was it woken again meanwhile?
+
+    def advance(self, run_id: str) -> None:
+        with self._lock:
+            again = self._busy[run_id] = run_id in self._busy
+        if again:
+            return
+        while True:
+            try:
+                self._advance_or_fail(run_id)
+            except Exception:
+                log.exception("Left a run for the sweep", extra={"run": run_id})
+            with self._lock:
+                if not self._busy.pop(run_id):
+                    return
+                self._busy[run_id] = False
+
+    def _advance_or_fail(self, run_id: str) -> None:
+        try:
+            self._advance(run_id)
+            return
+        except DiskFullError as error:
+            reason = str(error)
+        except UnavailableError:
+            log.warning("Left a run for the sweep: the database is away", extra={"run": run_id})
+            return
+        except FedvalError as error:
+            reason = str(error)
+        except Exception as error:
+            log.exception("The analysis failed", extra={"run": run_id})
+            reason = f"The analysis met an unexpected {type(error).__name__}. See the server's log."
+        with self._database.write() as session:
+            states.end(session, runs.get(session, run_id), reason)
+
+    def _advance(self, run_id: str) -> None:
+        started = time.perf_counter()
+        with self._database.read() as session:
+            run = session.get(Run, run_id)
+            if run is None or run.state != "pooling":
+                return
+            number = run.round
+            if number and run.software != SOFTWARE:
+                # Another release may ask other questions, and would misread the stored sums.
+                raise FedvalError(
+                    f"The run began under fedval {run.software}, and the coordinator now has "
+                    f"{SOFTWARE}. Submit it again."
+                )
+            with self._lock:
+                kept = self._kept.pop(run_id, None)
+            if kept:
+                study, roster = kept.study, kept.roster
+            else:
+                study = studies.stored(studies.get(session, run.study_id).text)
+                roster = transcript.roster(session, run_id)
+            fed = kept.replay.rounds if kept else 0
+            missed = transcript.pooled_sums(session, run_id, after=fed) if fed < number - 1 else []
+            answers = select(Participant.answer).filter_by(run_id=run_id)
+            payloads = session.scalars(answers.order_by(Participant.position)).all()
+
+        analysis = kept or _Analysis(study, roster, Replay(study, roster))
+        for earlier in missed:
+            analysis.replay.feed(earlier)
+        packed = None
+        if number:
+            sums = _pool(payloads, analysis.replay.step)
+            packed = transcript.pack(sums)
+            # As read back, so that a later replay starts from the very same arrays.
+            analysis.replay.feed(transcript.unpack(packed))
+        step = analysis.replay.step
+        if isinstance(step, Round):
+            store = partial(_ask, text=step.to_json(), size=self._checked_size(step, number))
+        else:
+            files = [each.file_text(run_id) for each in step.updates]
+            store = partial(
+                _finish, study=study, result=step, text=step.model_dump_json(), files=files
+            )
+
+        with self._database.write() as session:
+            run = runs.get(session, run_id)
+            if (run.state, run.round) != ("pooling", number):
+                return
+            _store_sums(session, run, roster, packed)
+            store(session, run)
+        if isinstance(step, Round):
+            with self._lock:
+                self._kept[run_id] = analysis
+                if len(self._kept) > _KEPT_REPLAYS:
+                    self._kept.popitem(last=False)
+        seconds = round(time.perf_counter() - started, 4)
+        message = "Pooled a round" if number else "Started a run"
+        log.info(message, extra={"run": run_id, "round": number, "seconds": seconds})
+
+    def _checked_size(self, round_: Round, asked: int) -> int:
+        size = answer_size(round_)
+        if asked >= MAX_ROUNDS:
+            raise FedvalError(f"The analysis did not finish within {MAX_ROUNDS} rounds.")
+        if size > self._max_answer:
+            raise FedvalError(
+                f"Round {asked + 1} needs answers of {size * 4 / 3 / 2**20:.1f} MB. Raise "
+                "FEDVAL_MAX_REQUEST_MB, or use fewer models, subgroups or imputed sets."
+            )
+        return size
+
+
+def _pool(payloads: Any, asked: Round | Result) -> Sums:
+    if not isinstance(asked, Round):
+        raise FedvalError("The stored transcript has more rounds than the analysis asks for.")
+    return unmask(payloads, asked)
+
+
+def _store_sums(session: Session, run: Run, roster: Roster, packed: bytes | None) -> None:
+    if packed is None:
+        run.software = SOFTWARE
+        absent = {site.name: site.absent for site in roster.sites if site.absent}
+        audit.record(
+            session, audit.COORDINATOR, "run.started", run.id,
+            min_group=roster.min_group, absent=absent, software=SOFTWARE,
+        )  # fmt: skip
+        return
+    pooled = update(tables.Round).filter_by(run_id=run.id, number=run.round)
+    session.connection().execute(pooled.values(sums=packed, pooled_at=now()))
+    states.discard_answers(session, run.id)
+    audit.record(
+        session, audit.COORDINATOR, "run.pooled", run.id, round=run.round, digest=digest(packed)
+    )
+
+
+def _ask(session: Session, run: Run, *, text: str, size: int) -> None:
+    states.move(session, run, "collecting")
+    run.round, run.answer_size = run.round + 1, size
+    session.add(tables.Round(run_id=run.id, number=run.round, text=text))
+
+
+def _finish(
+    session: Session, run: Run, *, study: Study, result: Result, text: str, files: list[str]
+) -> None:
+    states.move(session, run, "done")
+    session.add(tables.Result(run_id=run.id, text=text))
+    session.add_all(
+        Performance(run_id=run.id, model=name, title=each.model.title, **_headlines(result, name))
+        for name, each in study.models.items()
+    )
+    audit.record(
+        session, audit.COORDINATOR, "run.finished", run.id, rounds=run.round, digest=digest(text)
+    )
+    for each, file in zip(result.updates, files, strict=True):
+        registry.add_version(
+            session, run,
+            model=each.model, method=each.method, term=each.term, chosen=each.chosen, text=file,
+        )  # fmt: skip
+
+
+def _headlines(result: Result, model: str) -> dict[str, float | None]:
+    figures = {}
+    for measure in ("n", "events", "auc", "oe_ratio"):
+        if row := result.estimate(model, measure):
+            figures[measure] = row.estimate
+            if measure in ("auc", "oe_ratio"):
+                figures |= {f"{measure}_low": row.low, f"{measure}_high": row.high}
+    return figures
