@@ -35,7 +35,7 @@ class Linear(_Wire):
     """A weighted sum of columns."""
 
     intercept: float
-    columns: tuple[str, ...]
+    columns: tuple["Column", ...]
     weights: tuple[float, ...]
     kind: Literal["linear"] = "linear"
 
@@ -157,13 +157,15 @@ class Overlap(_Wire):
 class Count(_Wire):
     """Patients by keys, averaged over the imputed sets unless `per_set`.
 
-    A count of outcomes states `groups`: the pooled patients in each slot of its other keys.
+    A count of outcomes states `groups`: the pooled patients in each slot of its other keys. If it
+    has no other keys, `patients` says the same.
     """
 
     population: Population
     keys: tuple[Key, ...]
     groups: tuple[Size, ...] | None = None
     per_set: bool = False
+    patients: Size | None = None
     kind: Literal["count"] = "count"
 
     @property
@@ -231,7 +233,6 @@ class SiteMean(_Wire):
 
     population: Population
     column: Linear
-    logged: Transform | None
     patients: Size
     kind: Literal["site_mean"] = "site_mean"
     travel: ClassVar[Travel] = "real"
@@ -247,19 +248,28 @@ class Merged(_Wire):
 
 
 @dataclass(frozen=True)
+class Stated(_Wire):
+    """What every site said of itself, so that each can work out whether it must withhold."""
+
+    sizes: tuple[Size, ...]
+    able: tuple[bool, ...]
+    patients: Size  # pooled
+
+
+@dataclass(frozen=True)
 class HeldOut(_Wire):
     """Each site's performance under a recalibration that it fits to the other sites' sums.
 
-    `bins` and `counts` are the pooled outcome-free histogram (or the cells of `merged`), `events`
-    and `event_logit` the pooled sums of y and y·x. Site estimates are weighted by 1/(v + tau2).
+    `bins` and `counts` are the pooled outcome-free histogram (or the cells of `merged`), and
+    `gradient` the pooled sums of y - p and (y - p)·x. Site estimates are weighted by 1/(v + tau2).
     """
 
     model: str
     merged: Merged | None
     bins: tuple[Size, ...]
     counts: tuple[Size, ...]
-    events: float
-    event_logit: float
+    gradient: tuple[float, float]
+    stated: Stated
     thresholds: Size
     tau2: tuple[float, float, float, float] = (0.0, 0.0, 0.0, 0.0)
     kind: Literal["held_out"] = "held_out"
@@ -291,8 +301,7 @@ SITE_MEASURES = (
 class SiteResults(_Wire):
     """Open: estimate, standard error and degrees of freedom, or NaN where withheld.
 
-    The rows are SITE_MEASURES, then net benefit at each threshold. `sizes` and `able` repeat what
-    every site stated, so that each can work out for itself whether it must withhold.
+    The rows are SITE_MEASURES, then net benefit at each threshold.
     """
 
     model: str
@@ -300,9 +309,7 @@ class SiteResults(_Wire):
     merged: Merged | None
     recalibration: tuple[float, float] | None
     thresholds: Size
-    sizes: tuple[Size, ...]
-    able: tuple[bool, ...]
-    patients: Size
+    stated: Stated
     kind: Literal["site_results"] = "site_results"
     travel: ClassVar[Travel] = "open"
 
@@ -328,7 +335,7 @@ class Borrowed(_Wire):
     predictors: tuple[str, ...]
     coefficients: tuple[tuple[float, ...], ...]
     sigma: tuple[float, ...]
-    tau: tuple[float, ...]
+    tau: float
     log_shift: float | None
 
 
@@ -383,7 +390,8 @@ def named_columns(column: Column) -> Iterator[str]:
     if isinstance(column, str):
         yield column
     elif isinstance(column, Linear):
-        yield from column.columns
+        for part in column.columns:
+            yield from named_columns(part)
     else:
         yield from named_columns(column.of if isinstance(column, Transform) else column.key.column)
         if column.outcome:

@@ -1,0 +1,27 @@
+"""`fedval local`."""
+
+from pathlib import Path
+
+import click
+
+from fedval.files import analysis_options, parse_sites, print_summary, read_study, write_outputs
+
+
+@click.command("local")
+@analysis_options(min_group_default=1)
+def command(study: Path, sites: tuple[str, ...], out: Path, min_group: int) -> None:
+    """Analyse files that you hold, in one process. One site is enough."""
+    from site_agent.data.load import load_site
+
+    plan = read_study(study)
+    data = {name: load_site(path, plan) for name, path in parse_sites(sites).items()}
+    for name, site in data.items():
+        for warning in site.warnings:
+            click.echo(f"{name}: {warning}", err=True)
+
+    from fedval.local import validate
+
+    result, seconds = validate(plan, data, min_group=min_group)
+    write_outputs(result, out, run={"seconds": seconds})
+    print_summary(result)
+    click.echo(f"\nReport: {out / 'report.html'}")

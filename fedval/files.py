@@ -1,0 +1,145 @@
+"""What the analysing commands share: their options, the study file, and the output folder."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from fedval_core.errors import FedvalError, StudyError
+
+if TYPE_CHECKING:
+    from fedval_core.results import Result
+    from fedval_core.study.study import Study
+
+F = TypeVar("F", bound=Callable[..., Any])
+_SUMMARY = {"auc": "AUC", "oe_ratio": "O/E", "citl": "Intercept", "slope": "Slope"}
+
+
+def analysis_options(min_group_default: int) -> Callable[[F], F]:
+    """Gives a command `study`, `sites` (still as NAME=PATH), `out` and `min_group`."""
+    options = [
+        click.argument("study", type=click.Path(exists=True, dir_okay=False, path_type=Path)),
+        click.option(
+            "--site", "sites", multiple=True, required=True, metavar="NAME=PATH",
+            help="A site's data file or site file. Repeat for each site.",
+        ),
+        click.option(
+            "--out", required=True, type=click.Path(file_okay=False, path_type=Path),
+            help="The folder for the report, the estimates and the updated models.",
+        ),
+        click.option(
+            "--min-group", type=click.IntRange(1, 1000), default=min_group_default,
+            show_default=True, help="The fewest pooled patients whose outcomes may be counted.",
+        ),
+    ]  # fmt: skip
+
+    def decorate(command: F) -> F:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+def read_study(path: Path, *, versions: Callable[[str], str] | None = None) -> "Study":
+    """`versions` gives the text of a registered model version, where there is a registry."""
+    from fedval_core.study.study import load_study
+
+    def resolve(source: str, reference: str) -> str:
+        if source == "file":
+            return _read_toml(path.parent / reference)
+        if versions is None:
+            raise StudyError('only a coordinator has versions. Download it and use file = "...".')
+        return versions(reference)
+
+    text = _read_toml(path)
+    try:
+        return load_study(text, resolve=resolve)
+    except StudyError as error:
+        raise StudyError(f"{path}: {error}") from None
+
+
+def _read_toml(path: Path) -> str:
+    from fedval_core.study.documents import MAX_CHARACTERS
+
+    try:
+        with path.open(encoding="utf-8-sig") as source:
+            return source.read(MAX_CHARACTERS + 1)
+    except UnicodeDecodeError:
+        raise StudyError(f"{path}: this is not UTF-8 text. Save it as UTF-8.") from None
+    except OSError as error:
+        raise StudyError(f"{path}: {error.strerror}.") from None
+
+
+def parse_sites(entries: Iterable[str]) -> dict[str, Path]:
+    sites: dict[str, Path] = {}
+    for entry in entries:
+        name, _, path = entry.partition("=")
+        if not path or not name.strip() or len(name) > 80 or not name.isprintable():
+            raise FedvalError(f"--site {entry!r}: write NAME=PATH, as in --site leeds=leeds.csv.")
+        if name in sites:
+            raise FedvalError(f"--site {name}: two sites have this name. Give each its own.")
+        if not Path(path).is_file():
+            raise FedvalError(f"--site {name}: there is no file {path}.")
+        if any(Path(path).samefile(other) for other in sites.values()):
+            raise FedvalError(
+                f"--site {name}: another site has {path} too, so its patients would count twice."
+            )
+        sites[name] = Path(path)
+    return sites
+
+
+def write_outputs(result: "Result", out: Path, *, run: Mapping[str, Any]) -> None:
+    """`run` goes into run.json; its `run`, if any, is the run's id."""
+    from fedval_core.report.estimates import estimates_csv
+    from fedval_core.report.html import render_report
+
+    run_id = str(run.get("run", "local"))
+    files = {
+        "estimates.csv": estimates_csv(result),
+        "result.json": result.model_dump_json(),
+        "run.json": json.dumps({"rounds": result.rounds, **run}, indent=2) + "\n",
+    }
+    for update in result.updates:
+        stem = re.sub(r"[^\w.]+", "-", f"{update.model} {update.method} {update.term}").strip("-.")[
+            :120
+        ]
+        # Different names can come to the same file name, on Windows by case alone.
+        while f"models/{stem}.toml".casefold() in map(str.casefold, files):
+            stem += "_"
+        files[f"models/{stem}.toml"] = update.file_text(run_id)
+    for name, text in files.items():
+        (out / name).parent.mkdir(parents=True, exist_ok=True)
+        (out / name).write_text(text, encoding="utf-8", newline="")
+    (out / "report.html").write_text(render_report(result, run=run_id), encoding="utf-8")
+
+
+def print_summary(result: "Result") -> None:
+    from rich.console import Console
+    from rich.table import Table
+
+    def shown(model: str, measure: str) -> str:
+        found = result.estimate(model, measure)
+        if found is None or found.estimate is None:
+            return "-"
+        if measure in ("n", "events"):
+            return f"{found.estimate:,.0f}"
+        digits = 3 if measure == "auc" else 2
+        limits = "" if found.low is None else f"\n{found.low:.{digits}f} to {found.high:.{digits}f}"
+        return f"{found.estimate:.{digits}f}{limits}"
+
+    study, sites = result.study, len(result.sites)
+    table = Table("Model", "n", "Events", *_SUMMARY.values(), box=None, pad_edge=False)
+    for name in study.models:
+        table.add_row(name, *(shown(name, measure) for measure in ("n", "events", *_SUMMARY)))
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.print(study.title + " (synthetic data)" * study.file.synthetic, style="bold")
+    console.print(f"{sites} site{'s' * (sites > 1)}; estimates with 95% intervals\n")
+    console.print(table)
+    for note in result.notes:
+        if note.warning:
+            text = "".join(each if each.isprintable() else " " for each in note.text)
+            console.print(f"Note{f' on {note.model}' * bool(note.model)}: {text}", style="yellow")

@@ -1,0 +1,72 @@
+"""New model files from an old one and a run's estimates."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from fedval_core.models.model import Lineage, Model, ModelFile, build_model, load_model
+from fedval_core.study.evaluation import Array, expit, logit
+from fedval_core.study.variables import Variable
+
+
+def equation(model: Model) -> tuple[float, dict[str, float]]:
+    """The intercept and terms of a logistic model, or of a predicted risk seen as one."""
+    if model.file.terms:
+        return model.file.intercept or 0.0, dict(model.file.terms)
+    return 0.0, {f"logit({model.file.predicted})": 1.0}
+
+
+def recalibrated(model: Model, intercept: float, slope: float, lineage: Lineage) -> Model:
+    """logit P = intercept + slope x. The new intercept includes the slope's share of the old."""
+    if model.file.risk:
+        risks = expit(intercept + slope * logit(list(model.file.risk.values())))
+        return _updated(
+            model, lineage, risk=dict(zip(model.file.risk, risks.tolist(), strict=True))
+        )
+    old, terms = equation(model)
+    scaled = {text: slope * weight for text, weight in terms.items()}
+    return with_equation(model, intercept + slope * old, scaled, lineage)
+
+
+def with_equation(
+    model: Model,
+    intercept: float,
+    terms: dict[str, float],
+    lineage: Lineage,
+    variables: Mapping[str, Variable] | None = None,
+) -> Model:
+    return _updated(model, lineage, variables, intercept=intercept, terms=terms, predicted=None)
+
+
+def with_risks(model: Model, scores: Array, risks: Array, lineage: Lineage) -> Model:
+    table = zip(np.round(scores, 6).tolist(), risks.tolist(), strict=True)
+    return _updated(model, lineage, risk=dict(table))
+
+
+def with_run(text: str, run: str) -> str:
+    """A model file whose lineage names its run, which the analysis does not know."""
+    model = load_model(text)
+    lineage = model.file.lineage and model.file.lineage.model_copy(update={"run": run})
+    file = model.file.model_copy(update={"lineage": lineage})
+    return build_model(file, model.variables, place="").to_toml()
+
+
+_TITLES = {
+    "intercept": "new intercept",
+    "recalibration": "recalibrated",
+    "refit": "refitted",
+    "extension": "extended",
+    "development": "fitted risks",
+}
+
+
+def _updated(
+    model: Model, lineage: Lineage, variables: Mapping[str, Variable] | None = None, **changes: Any
+) -> Model:
+    # The old test patients, notes and development cohort describe the parent, not this version.
+    kept = model.file.model_dump(exclude={"tests", "development", "notes", "variables"})
+    title, suffix = model.file.title or model.file.name, f", {_TITLES[lineage.method]}"
+    title = title if title.endswith(suffix) else title + suffix
+    file = ModelFile.model_validate(kept | changes | {"title": title, "lineage": lineage})
+    return build_model(file, variables or model.variables, place="")

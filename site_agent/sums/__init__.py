@@ -1,0 +1,1 @@
+"""Turns a site's patients into the sums that queries ask for."""

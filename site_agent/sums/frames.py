@@ -1,0 +1,134 @@
+"""Patients collapsed to distinct combinations of values, and queries' columns evaluated on them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from fedval_core.analysis.bins import RiskBins, decimals, magnitude
+from fedval_core.analysis.performance import null_variance
+from fedval_core.protocol.queries import Array, Column, Key, Linear, Lookup, Term, Transform
+from fedval_core.study.evaluation import expit
+from site_agent.sums.patients import Coded
+
+# Numbers in one column of a frame. Blocks this size stay in the processor's cache.
+_BLOCK = 2**15
+
+
+@dataclass(frozen=True)
+class Frame:
+    """Weighted points. Every array has a row for each imputed set, or one row for them all."""
+
+    weights: Array
+    columns: dict[str, Coded]
+    bins: RiskBins
+
+    def column(self, column: Column) -> Array:
+        match column:
+            case str():
+                codes, values = self.columns[column]
+                return values[codes]
+            case Linear(intercept, parts, weights):
+                total = np.full((1, self.weights.shape[1]), intercept)
+                for part, weight in zip(parts, weights, strict=True):
+                    total = total + weight * self.column(part)
+                return total
+            case Lookup(key, values, outcome, event_values):
+                slots = self.slots(key)
+                found = np.array(values)[slots]
+                if outcome:
+                    return np.where(self.column(outcome) == 1, np.array(event_values)[slots], found)
+                return found
+        return self._transformed(column)
+
+    def _transformed(self, column: Transform) -> Array:
+        values = self.column(column.of)
+        if column.function == "squared_error":
+            return (self.column(column.outcome or "") - values) ** 2
+        return {
+            "risk": expit,
+            "risk_bin": self.bins.of,
+            "null_variance": null_variance,
+            "log": np.log,
+            "magnitude": magnitude,
+            "decimals": decimals,
+            "missing": lambda each: 1.0 * np.isnan(each),
+        }[column.function](values)  # type: ignore[operator]
+
+    def term(self, term: Term) -> Array:
+        return (self.column(term.column) - term.mean) / term.scale
+
+    def slots(self, key: Key) -> Array:
+        values = self.column(key.column)
+        gaps = np.isnan(values)
+        # The nudge keeps a value that is a bin's start, such as 0.3, in that bin.
+        bins = np.clip((np.where(gaps, 0, values) - key.start) / key.step + 1e-7, 0, key.bins - 1)
+        slots = bins.astype(np.intp)
+        if key.cuts is not None:
+            slots = np.searchsorted(key.cuts, slots, "right")
+        if gaps.any():
+            if not key.missing:
+                raise ValueError("The key has no slot for patients without a value.")
+            slots[gaps] = key.slots - 1
+        return slots if key.merge is None else np.array(key.merge)[slots]
+
+
+def frames(columns: dict[str, Coded], members: Array, bins: RiskBins) -> Iterator[Frame]:
+    """The members' values in these columns, as few weighted points as is worth the trouble."""
+    rows = slice(None) if members.all() else np.flatnonzero(members)
+    size = int(np.count_nonzero(members))
+    # A model's score, risk and logit share their codes.
+    distinct = {id(each.codes): each for each in columns.values()}
+    codes = [each.codes[:, rows] for each in distinct.values()]
+    sets = max((len(each) for each in codes), default=1)
+    weights = np.broadcast_to(1.0, (1, size))
+    if collapsed := _collapse(codes, [len(each.values) for each in distinct.values()], sets, size):
+        weights, codes = collapsed
+    by_id, block = dict(zip(distinct, codes, strict=True)), max(_BLOCK // sets, 1)
+    for start in range(0, weights.shape[1], block):
+        part = slice(start, start + block)
+        values = {
+            name: Coded(by_id[id(each.codes)][:, part], each.values)
+            for name, each in columns.items()
+        }
+        yield Frame(weights[:, part], values, bins)
+
+
+def _collapse(
+    codes: Sequence[Array], sizes: Sequence[int], sets: int, patients: int
+) -> tuple[Array, list[Array]] | None:
+    """Weights and codes of the distinct combinations, unless most patients have their own."""
+    if max(sizes, default=0) > 0.5 * patients + 1 or not patients:
+        return None
+    combined, span = np.zeros((1, patients), np.int64), 1
+    for column, size in zip(codes, sizes, strict=True):
+        if span * size >= 2**62:
+            return None
+        combined, span = combined * size + column, span * size
+    if span <= 4 * patients:
+        counts = _by_set(combined, span)
+        found = np.flatnonzero(counts.any(axis=0))
+        counts = counts[:, found]
+    else:
+        positions, found = pd.factorize(combined.ravel())
+        if len(found) > 0.5 * patients:
+            return None
+        counts = _by_set(positions.reshape(combined.shape), len(found))
+    unpacked = []
+    for size in reversed(sizes):
+        found, own = np.divmod(found, size)
+        unpacked.append(own[None])
+    return counts.astype(float), unpacked[::-1]
+
+
+def _by_set(slots: Array, size: int) -> Array:
+    shifted = slots + size * np.arange(len(slots))[:, None] if len(slots) > 1 else slots
+    return np.bincount(shifted.ravel(), minlength=len(slots) * size).reshape(len(slots), size)
+
+
+def weighted_by_slot(slots: Array, weights: Array, size: int) -> Array:
+    """The sum of the weights in each slot, by set."""
+    slots, weights = np.broadcast_arrays(slots, weights)
+    shifted = slots + size * np.arange(len(slots))[:, None]
+    return np.bincount(shifted.ravel(), weights.ravel(), len(slots) * size).reshape(-1, size)
