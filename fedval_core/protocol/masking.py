@@ -2,7 +2,7 @@
 
 Guarantees: with two or more sites, a site's counts and real numbers are indistinguishable from
 random bytes to anyone who lacks one of its pair secrets. The masks cancel only in the sum over the
-whole roster, for the same protocol version, run, round and queries.
+whole roster, for the same protocol version, run, terms, round and queries.
 
 Assumes: run keys are fresh for each run and authentic, and a site masks one answer per round.
 
@@ -42,10 +42,17 @@ class Masks:
     """One site's pair secrets for one run."""
 
     def __init__(
-        self, *, run: str, site: str, private_key: bytes, run_keys: Mapping[str, bytes]
+        self,
+        *,
+        run: str,
+        site: str,
+        private_key: bytes,
+        run_keys: Mapping[str, bytes],
+        terms: str = "",
     ) -> None:
+        """`terms` is whatever else decides an answer. All sites must give the same."""
         own = X25519PrivateKey.from_private_bytes(private_key)
-        self._run = run
+        self._run = f"{run} {hashlib.sha256(terms.encode()).hexdigest()}"
         # Of each pair, the site whose name sorts first adds the stream and the other subtracts it.
         self._secrets = [
             (1 if site < peer else -1, own.exchange(X25519PublicKey.from_public_bytes(key)))

@@ -1,0 +1,91 @@
+"""One site of a rehearsal: a process with a real agent, whose steward obeys the parent."""
+
+import gc
+import hashlib
+import logging
+import multiprocessing
+import os
+import shutil
+import signal
+import sys
+import threading
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from fedval_core.errors import FedvalError
+from site_agent.agent import Agent
+from site_agent.data.load import load_site
+from site_agent.enrolment import enrol
+from site_agent.runs import parsed_study
+from site_agent.settings import Settings
+
+
+class _Site:
+    def __init__(self, name: str, path: Path, home: Path) -> None:
+        self.name, self.path, self.home = name, path, home
+
+    def read(self, study_text: str) -> list[str]:
+        self.data = load_site(self.path, parsed_study(study_text))
+        return self.data.warnings
+
+    def enrol(self, url: str, invitation: str, min_group: int) -> None:
+        settings = Settings(coordinator=url, data=str(self.path), min_group=min_group, min_sites=1)
+        # A fixed imputation seed, so that a rehearsal can be repeated. The keys are random.
+        enrol(self.home, settings, invitation, seed=hashlib.sha256(self.name.encode()).digest())
+        self.agent = Agent(self.home)
+        self.desk = Agent(self.home, snapshots=self.agent.policy.runs.snapshots)
+        threading.Thread(target=self.agent.serve, daemon=True).start()
+
+    def approve(self, study_id: str) -> None:
+        steward = self.desk.steward
+        if steward.runs.study(study_id) is None:
+            steward.refresh()
+        steward.approve(steward.review(study_id, data=self.data))
+        steward.policy.tell()
+        gc.freeze()
+
+    def usage(self) -> tuple[int, int, int | None]:
+        """Bytes sent, bytes received and peak memory."""
+        links = (self.agent.policy.connection, self.desk.policy.connection)
+        sent = sum(link.bytes_sent for link in links)
+        return sent, sum(link.bytes_received for link in links), _peak_memory()
+
+
+def main(pipe: Connection, name: str, path: Path, home: Path, scratch: Path) -> None:
+    """Carry out each order from `pipe`, and reply with its value or its error."""
+    gc.freeze()
+    # The parent stops its sites itself on Ctrl-C.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    watcher = threading.Thread(target=_leave_with_parent, args=(scratch,))
+    watcher.start()
+    logging.basicConfig(level=logging.ERROR, format=f"{name.replace('%', '%%')}: %(message)s")
+    site = _Site(name, path, home)
+    try:
+        while True:
+            order, arguments = pipe.recv()
+            try:
+                reply = getattr(site, order)(*arguments)
+            except FedvalError as error:
+                reply = FedvalError(f"Site {name}: {error}")
+            pipe.send(reply)
+    except (EOFError, ConnectionError):
+        watcher.join()
+    except Exception:
+        logging.exception("The site's process failed.")
+        os._exit(1)
+
+
+def _leave_with_parent(scratch: Path) -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+    shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(1)
+
+
+def _peak_memory() -> int | None:
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

@@ -1,0 +1,70 @@
+"""A review in plain words."""
+
+from collections.abc import Iterator
+
+from fedval_core.analysis.disclosure import describe
+from fedval_core.protocol.messages import fingerprint
+from site_agent.steward import Review
+
+
+def sections(review: Review) -> Iterator[tuple[str, list[str]]]:
+    """Headings and their lines. Much of the text is the coordinator's, and is not yet escaped."""
+    study, offer = review.study, review.offer
+    about = [
+        f"Title: {study.title}",
+        f"Asked by: {offer.requested_by}, according to the coordinator",
+        f"State here: {review.state}",
+        *(
+            f"{key.replace('_', ' ').capitalize()}: {text}"
+            for key, text in study.file.about
+            if text
+        ),
+        f"Outcome: {study.outcome.text}",
+        f"Patients: {' and '.join(f'({each})' for each in study.file.include) or 'all rows'}",
+        f"Models: {', '.join(study.models)}",
+        *(f"Subgroup {name}: {text}" for name, text in study.file.subgroups.items()),
+    ]
+    yield f"Study {offer.study}", about
+    yield "Sites, and the fingerprints of their keys", list(_roster(review))
+    yield "Variables that the agent reads", list(_variables(review))
+    if review.export:
+        yield "Data that an approval covers", list(_data(review))
+    yield "Numbers that leave this site", describe(study, review.min_group)
+    if review.export:
+        yield "Near-repeats of earlier releases", review.repeats or ["None found."]
+    if review.obstacles:
+        lines = [line for each in review.obstacles for line in each.splitlines()]
+        yield "This study cannot be approved yet", lines
+
+
+def _roster(review: Review) -> Iterator[str]:
+    for peer in review.offer.roster:
+        pinned = review.pinned.get(peer.name)
+        if peer.name == review.site:
+            standing = "this site"
+        elif pinned is None:
+            standing = "NEW: check it with their steward; approval pins it"
+        elif pinned == peer.identity_key:
+            standing = "pinned"
+        else:
+            standing = f"CHANGED from {fingerprint(pinned)}"
+        yield f"{fingerprint(peer.identity_key)}  {peer.name} ({standing})"
+
+
+def _variables(review: Review) -> Iterator[str]:
+    absent = review.export.data.absent if review.export else ()
+    for name, variable in review.study.variables.items():
+        notes = [variable.unit or variable.type]
+        notes += ["outcome"] * (name in review.study.outcome_variables)
+        notes += ["only to find repeat visits here"] * (variable.type == "identifier")
+        notes += ["absent here, which the other sites are told"] * (name in absent)
+        yield f"{name} ({'; '.join(notes)})"
+
+
+def _data(review: Review) -> Iterator[str]:
+    if export := review.export:
+        yield f"{export.path}, as it is now (SHA-256 of the values {export.digest[:16]})"
+        yield f"{export.data.rows:,} rows, of which {export.footprint.patients:,} meet the filters"
+        yield from export.data.warnings
+        if export.data.problems:
+            yield "Some values count as missing. `fedval site check` lists them."
