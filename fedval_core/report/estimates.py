@@ -1,0 +1,11 @@
+"""estimates.csv: every estimate of a result, at full precision."""
+
+from fedval_core.report.spreadsheet import csv_text
+from fedval_core.results import Result
+
+COLUMNS = ("model", "subset", "measure", "term", "estimate", "se", "low", "high", "p", "note")
+
+
+def estimates_csv(result: Result) -> str:
+    rows = ([getattr(row, column) for column in COLUMNS] for row in result.estimates)
+    return csv_text(COLUMNS, rows)
