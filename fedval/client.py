@@ -70,7 +70,7 @@ class Client:
 
     def create_study(self, path: Path | str, sites: Sequence[str]) -> StudyStatus:
         """Offer a study file to sites. Model files that it names go with it."""
-        from fedval.files import _read_toml as read_text
+        from fedval.files import read_text as read_text
 
         path = Path(path)
         text = read_text(path)
