@@ -50,19 +50,19 @@ def read_study(path: Path, *, versions: Callable[[str], str] | None = None) -> "
 
     def resolve(source: str, reference: str) -> str:
         if source == "file":
-            return _read_toml(path.parent / reference)
+            return read_text(path.parent / reference)
         if versions is None:
             raise StudyError('only a coordinator has versions. Download it and use file = "...".')
         return versions(reference)
 
-    text = _read_toml(path)
+    text = read_text(path)
     try:
         return load_study(text, resolve=resolve)
     except StudyError as error:
         raise StudyError(f"{path}: {error}") from None
 
 
-def _read_toml(path: Path) -> str:
+def read_text(path: Path) -> str:
     from fedval_core.study.documents import MAX_CHARACTERS
 
     try:

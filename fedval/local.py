@@ -42,7 +42,8 @@ def pooled_sums(engines: list[Engine], round_: Round, min_group: int) -> Sums:
         checked_answer(engine, round_, min_group=min_group, position=i, sites=len(engines))
         for i, engine in enumerate(engines)
     ]
-    return {
-        name: (np.array if query.travel == "open" else sum)([answer[name] for answer in answers])
-        for name, query in round_.queries.items()
-    }
+    sums = {}
+    for name, query in round_.queries.items():
+        stacked = np.array([answer[name] for answer in answers])
+        sums[name] = stacked if query.travel == "open" else stacked.sum(axis=0)
+    return sums

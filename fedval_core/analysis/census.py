@@ -129,7 +129,9 @@ def _settle(study: Study, roster: Roster, bins: RiskBins) -> Analysis[Census]:
     points = [name for name, each in study.models.items() if each.model.kind == "points"]
     bases = _base_populations(study, all_sets)
     bases += [donor_population(study, roster, name) for name in across_sites]
-    context, same, notes = Context(), {}, []
+    context = Context()
+    same: dict[Population, Population] = {}
+    notes: list[Note] = []
 
     if across_sites:
         observed = [each for each in bases if not each.sets]
@@ -141,7 +143,7 @@ def _settle(study: Study, roster: Roster, bins: RiskBins) -> Analysis[Census]:
     grids: dict[str, Grid] = {}
     if points or len(study.models) > 1:
         # One round to learn the scores' ranges, and which populations need no telling apart.
-        first: dict[tuple[str, str], Analysis] = {("overlap", ""): _overlaps(bases)}
+        first: dict[tuple, Analysis] = {("overlap", ""): _overlaps(bases)}
         for name in points:
             column = f"score:{name}"
             first["shape", name] = shape_of(column, scored_by(name, sets=all_sets[-1]))

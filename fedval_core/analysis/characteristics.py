@@ -1,6 +1,7 @@
 """One variable's lines in Table 1: over everyone included, then without and with the event."""
 
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -133,5 +134,5 @@ def _median(name: str, grid: Grid, histograms: Array, min_group: int) -> Line:
 
 
 def _band_labels(bands: tuple[float, ...]) -> list[str]:
-    between = [f"{low:g} to under {high:g}" for low, high in zip(bands, bands[1:], strict=False)]
+    between = [f"{low:g} to under {high:g}" for low, high in pairwise(bands)]
     return [f"under {bands[0]:g}", *between, f"{bands[-1]:g} or more"]

@@ -50,5 +50,5 @@ def describe(study: Study, min_group: int) -> list[str]:
         f"each model scores, and whether there are {2 * min_group} or more both with and without "
         "the event.",
         "Not masked, under this site's name, and only if so: its events, and its estimates with "
-        "standard errors of AUC, O/E, calibration intercept and slope, Brier score and net benefit.",
+        "standard errors of AUC, O/E, calibration, Brier score and net benefit.",
     ]

@@ -1,4 +1,4 @@
-"""What every analysis starts from: the study, the census, and each model's views of its patients."""
+"""What every analysis starts from: the study, the census, and each model's patients."""
 
 from dataclasses import dataclass, replace
 
@@ -80,7 +80,7 @@ def _view(federation: Federation, name: str, sets: int) -> Analysis[Scored]:
     study, census, min_group = federation.study, federation.census, federation.roster.min_group
     model, histogram = study.models[name].model, census.histograms[name, sets, ""]
     path = ("imputed" if sets else "observed", name)
-    identity = path, name, "all", scored_by(name, sets=sets), min_group
+    identity = scored.Identity(path, name, "all", scored_by(name, sets=sets), min_group)
     if model.kind == "points":
         return scored.point_score(identity, model, census.grids[name], histogram)
     edges = np.append(list(model.groups.values()), federation.thresholds[1])

@@ -194,7 +194,7 @@ def _fit(view: Scored, basis: Basis) -> Analysis[Fit]:
 
 
 def _separated(view: Scored, events: Array, others: Array) -> bool:
-    """Whether the classes' risks do not overlap. Patients in a tabled cell tie, so may share one."""
+    """Whether the classes' risks do not overlap. In a tabled cell they tie, so may share one."""
     order = view.need_risks()
     with_event, without = order[events > 1e-9], order[others > 1e-9]
     gap = max(with_event.min() - without.max(), without.min() - with_event.max())
@@ -208,6 +208,6 @@ def drawn_range(view: Scored, count: int) -> Array:
     """
     order, skipped = np.argsort(view.points), view.min_group - 1
     ranks = [skipped, view.patients - 1 - skipped]
-    ends = np.sort(order_statistics(view.points[order], view.weights[order], ranks))
-    even_in_risk = logit(np.linspace(*expit(ends), count))
-    return np.sort(np.append(np.linspace(*ends, count), even_in_risk[1:-1]))
+    low, high = np.sort(order_statistics(view.points[order], view.weights[order], ranks))
+    even_in_risk = logit(np.linspace(expit(low), expit(high), count))
+    return np.sort(np.append(np.linspace(low, high, count), even_in_risk[1:-1]))

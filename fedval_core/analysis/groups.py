@@ -43,7 +43,9 @@ def risk_groups(federation: Federation, view: Scored) -> Analysis[Groups]:
         of_cell = np.searchsorted(starts[1:], view.need_risks(), "right")
         filled = np.flatnonzero(federation.census.histograms[view.model, 0, ""])
         of_bin = np.searchsorted(starts[1:], federation.bins.starts[filled], "right")
-        inexact = bool(np.any(of_bin != of_cell[np.searchsorted(view.key.cuts, filled, "right")]))
+        inexact = bool(
+            np.any(of_bin != of_cell[np.searchsorted(view.key.cuts or (), filled, "right")])
+        )
     first = np.flatnonzero(np.diff(of_cell, prepend=-1))
     key, of_slot = view.joined(first), of_cell[first]
     groups = Groups(names, of_cell, (key,), np.add.reduceat(view.sizes, first), of_slot, inexact)

@@ -77,7 +77,7 @@ def joint_aucs(views: Sequence[Scored]) -> Analysis[tuple[Array, Array]]:
 
 
 def risk_sums(view: Scored) -> Analysis[dict[str, Array]]:
-    """By set, the sums of the risk, the squared error, its square, and its variance if calibrated."""
+    """By set, sums of the risk, the squared error, its square, and its variance if calibrated."""
     view.need_risks()
     return shared((*view.path, "risk sums"), _risk_sums(view))
 

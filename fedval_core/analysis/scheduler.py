@@ -34,7 +34,9 @@ def ask(query: Query) -> Analysis[Array]:
 
 def together(analyses: Mapping[K, Analysis[T]]) -> Analysis[dict[K, T]]:
     """Run analyses in the same rounds."""
-    paths = {key if isinstance(key, tuple) else (key,): each for key, each in analyses.items()}
+    paths: dict[Any, Analysis[T]] = {
+        key if isinstance(key, tuple) else (key,): each for key, each in analyses.items()
+    }
     return dict(zip(analyses, (yield _Wait(paths, nested=True)), strict=True))
 
 

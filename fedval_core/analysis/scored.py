@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple, SupportsIndex
 
 import numpy as np
 
@@ -29,9 +30,19 @@ _EQUAL_CELLS = 128
 FEW_VALUES = 12
 
 
+class Identity(NamedTuple):
+    """Which model, on which patients."""
+
+    path: Path  # names the sums that analyses share
+    model: str
+    subset: str
+    population: Population
+    min_group: int
+
+
 @dataclass(frozen=True, eq=False)
 class Scored:
-    path: Path  # names the sums that analyses share
+    path: Path
     model: str
     subset: str
     population: Population
@@ -79,6 +90,12 @@ class Scored:
         risks = None if self.risks is None else tuple(self.risks.tolist())
         return Merged(self.key, risks) if self.tabled else None
 
+    def identity(self, *part: str | int) -> Identity:
+        """This view's, or with `part` that of another view of the same patients."""
+        return Identity(
+            (*self.path, *part), self.model, self.subset, self.population, self.min_group
+        )
+
     def need_patients(self) -> None:
         if self.patients < self.min_group:
             few = f"fewer than {self.min_group} patients" if self.min_group > 1 else "no patients"
@@ -95,31 +112,27 @@ class Scored:
         cuts = self.key.cuts or ()
         return replace(self.key, cuts=tuple(cuts[start - 1] for start in starts[1:]))
 
-    def label(self, first: int, last: int | None = None) -> str:
-        """The scores in a run of tabled cells."""
-        low, high = self.values[first, 0], self.values[first if last is None else last, 2]
+    def label(self, cell: SupportsIndex) -> str:
+        """The scores in a tabled cell."""
+        low, _, high = self.values[cell]
         return f"{low:g}" if low == high else f"{low:g} to {high:g}"
 
 
 def tabled(
-    like: Scored | tuple[Path, str, str, Population, int],
+    identity: Identity,
     key: Key,
     sizes: Array,
     risks: Array | None,
     values: Array,
 ) -> Scored:
-    if isinstance(like, Scored):
-        like = like.path, like.model, like.subset, like.population, like.min_group
     known = np.zeros(len(sizes)) if risks is None else risks
     risk, linear = (Lookup(key, tuple(each.tolist())) for each in (known, logit(known)))
     filled = np.flatnonzero(sizes > 0)
     support = logit(known)[filled], sizes[filled], filled
-    return Scored(*like, key, sizes, risks, True, risk, linear, *support, values)
+    return Scored(*identity, key, sizes, risks, True, risk, linear, *support, values)
 
 
-def point_score(
-    identity: tuple[Path, str, str, Population, int], model: Model, grid: Grid, histogram: Array
-) -> Scored:
+def point_score(identity: Identity, model: Model, grid: Grid, histogram: Array) -> Scored:
     """Sparse values join their neighbours toward the middle, and take their patients' mean risk."""
     filled = _filled(histogram)
     scores = grid.starts[filled]
@@ -140,11 +153,11 @@ def coarser(view: Scored, starts: Array) -> Scored:
     stops = np.append(starts[1:], len(view.sizes))
     commonest = [a + view.sizes[a:b].argmax() for a, b in zip(starts, stops, strict=True)]
     values = [view.values[starts, 0], view.values[commonest, 1], view.values[stops - 1, 2]]
-    return tabled(view, view.joined(starts), sizes, risks, np.column_stack(values))
+    return tabled(view.identity(), view.joined(starts), sizes, risks, np.column_stack(values))
 
 
 def continuous(
-    identity: tuple[Path, str, str, Population, int],
+    identity: Identity,
     bins: RiskBins,
     histogram: Array,
     *,
@@ -155,7 +168,7 @@ def continuous(
 
     `columns` are the bin, the risk and its logit, where they are not the model's own.
     """
-    model, min_group = identity[1], identity[4]
+    model, min_group = identity.model, identity.min_group
     bin_, risk, linear = columns or (f"bin:{model}", f"risk:{model}", f"logit:{model}")
     filled = _filled(histogram)
     counts, lowest = histogram[filled], bins.starts[filled]
@@ -180,7 +193,9 @@ def continuous(
 def few_valued(view: Scored) -> Analysis[Scored]:
     """A continuous risk with few values, merged like a point score."""
     means = yield from mean_risks(view)
-    return tabled(view, view.key, view.sizes, means, np.column_stack([means.round(4)] * 3))
+    return tabled(
+        view.identity(), view.key, view.sizes, means, np.column_stack([means.round(4)] * 3)
+    )
 
 
 def mean_risks(view: Scored) -> Analysis[Array]:

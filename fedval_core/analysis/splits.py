@@ -37,7 +37,7 @@ def split(
         population = replace(view.population, subgroup=subgroup, levels=tuple(members.tolist()))
         part, subset = ("subgroup", subgroup, level), f"{subgroup}:{name}"
         if view.tabled:
-            identity = (*view.path, *part), view.model, subset, population, min_group
+            identity = view.identity(*part)._replace(subset=subset, population=population)
             own = coarser(
                 tabled(identity, view.key, by_cell[level], view.risks, view.values), starts
             )

@@ -271,7 +271,7 @@ class HeldOut(_Wire):
     gradient: tuple[float, float]
     stated: Stated
     thresholds: Size
-    tau2: tuple[float, float, float, float] = (0.0, 0.0, 0.0, 0.0)
+    tau2: tuple[Annotated[float, Field(ge=0)], ...] = (0.0, 0.0, 0.0, 0.0)
     kind: Literal["held_out"] = "held_out"
     travel: ClassVar[Travel] = "real"
 

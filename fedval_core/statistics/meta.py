@@ -46,7 +46,7 @@ def random_effects(estimates: Array, variances: Array) -> RandomEffects:
     weights, fixed = 1 / (variances + tau2), 1 / variances
     mean = weights @ estimates / weights.sum()
     se = math.sqrt(weights @ (estimates - mean) ** 2 / ((sites - 1) * weights.sum()))
-    typical = typical_variance(sites, fixed.sum(), fixed @ fixed)
+    typical = typical_variance(sites, fixed.sum(), float(fixed @ fixed))
     q = fixed @ (estimates - fixed @ estimates / fixed.sum()) ** 2
     return RandomEffects(sites, mean, se, weights.sum() ** -0.5, tau2, tau2 / (tau2 + typical), q)
 

@@ -1,7 +1,7 @@
 """Answers queries about one site's patients. It applies no policy: `guard` does."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -150,6 +150,7 @@ class Engine:
         return {name: self.sums(query, round_.context) for name, query in round_.queries.items()}
 
     def sums(self, query: Query, context: Context) -> Array:
+        add: Callable[[Any, Frame], Array]
         match query:
             case Flow():
                 return np.array(self._flow[1], dtype=float)

@@ -74,9 +74,9 @@ def site_results(engine: Engine, query: SiteResults, context: Context) -> Array:
 
 
 def _own_view(engine: Engine, model: str, sets: int, merged: Merged | None) -> Analysis[Scored]:
-    identity = ("own",), model, "", scored_by(model, sets=sets), 1
+    identity = scored.Identity(("own",), model, "", scored_by(model, sets=sets), 1)
     key = merged.key if merged else engine.bins.key(f"bin:{model}")
-    sizes = (yield Count(identity[3], (key,)))[0]
+    sizes = (yield Count(identity.population, (key,)))[0]
     if merged is None:
         return scored.continuous(identity, engine.bins, sizes)
     risks = None if merged.risks is None else np.array(merged.risks)

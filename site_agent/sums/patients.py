@@ -82,7 +82,7 @@ class Patients:
         return self._coded[key]
 
     def known(self, name: str) -> Array:
-        return self.column(name).codes.all(axis=0)
+        return np.asarray(self.column(name).codes.all(axis=0))
 
     def values(self, name: str) -> Array:
         codes, values = self.column(name)
@@ -99,9 +99,9 @@ class Patients:
             risks = model.risk(scores)
             if role == "logit" and model.kind == "logistic":
                 return Coded(codes, np.clip(scores, logit(0.0), logit(1.0)))
-            return Coded(
-                codes, {"risk": np.asarray, "logit": logit, "bin": self._bins.of}[role](risks)
-            )
+            if role == "bin":
+                return Coded(codes, self._bins.of(risks))
+            return Coded(codes, logit(risks) if role == "logit" else risks)
         if role == "level":
             codes, levels = self.column(f"variable:{owner}")
             return Coded(codes, np.where(np.isnan(levels), np.nan, levels == named.index))

@@ -119,13 +119,7 @@ def _performance(federation: Federation, view: Scored, linear: Linear, marker: s
     risk = Transform(linear, "risk")
     columns = Transform(risk, "risk_bin"), risk, linear
     histogram = (yield Count(view.population, (federation.bins.key(columns[0]),)))[0]
-    identity = (
-        (*view.path, "extended", marker),
-        view.model,
-        view.subset,
-        view.population,
-        view.min_group,
-    )
+    identity = view.identity("extended", marker)
     extended = scored.continuous(identity, federation.bins, histogram, columns=columns)
     needed: dict[str, Analysis] = {
         "extension_auc": performance.auc(extended),

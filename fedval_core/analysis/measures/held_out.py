@@ -75,9 +75,10 @@ def _validate(federation: Federation, view: Scored) -> Findings:
             "overall",
         ),
     ]
-    for measure, *parts in zip(POOLING_SCALES, fixed, random, tau2, strict=True):
-        findings += _pooled(view, measure, *parts)
-    counts = Treated(np.array(thresholds), *sums[25:].reshape(2, 1, len(thresholds)), events, size)
+    for i, measure in enumerate(POOLING_SCALES):
+        findings += _pooled(view, measure, fixed[i], random[i], tau2[i])
+    true_positives, false_positives = sums[25:].reshape(2, 1, len(thresholds))
+    counts = Treated(np.array(thresholds), true_positives, false_positives, events, size)
     benefits = zip(thresholds, performance.by_threshold(counts, counts.net_benefit()), strict=True)
     return findings + [
         row(view, "net_benefit", value, threshold_term(at)) for at, value in benefits

@@ -32,9 +32,10 @@ def _curve(view: Scored) -> Findings:
         table(view, "roc_band", false_positive_rate=_BAND_RATES, low=low, high=high),
     ]
     if not view.tabled:
+        bound = discrimination.binning_bound(events, others)
         text = (
             f"The AUC is binned: it comes from {len(view.sizes)} cells of risk, and differs from "
-            f"that of the exact risks by at most {discrimination.binning_bound(events, others):.2g}."
+            f"that of the exact risks by at most {bound:.2g}."
         )
         findings.append(Note(topic="discrimination", model=view.model, text=text))
     if discrimination.placements(events, others)[2] < 0.5:

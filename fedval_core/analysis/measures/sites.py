@@ -57,8 +57,8 @@ def _by_site(federation: Federation, view: Scored) -> Findings:
     findings: list[Finding] = []
     if compared:
         values["own_intercept", ""] = own
-        answer, text = zip(*map(_own_intercept, own), strict=True)
-        findings.append(table(view, "own_intercept", site=names, answer=answer, text=text))
+        verdicts, texts = zip(*map(_own_intercept, own), strict=True)
+        findings.append(table(view, "own_intercept", site=names, answer=verdicts, text=texts))
     for i, name in enumerate(names):
         findings += [
             estimate(view.model, f"site:{name}", *key, each[i]) for key, each in values.items()
@@ -67,7 +67,7 @@ def _by_site(federation: Federation, view: Scored) -> Findings:
         for measure, scale in POOLING_SCALES.items():
             findings += _meta(view, measure, scale, values[measure, ""])
         if silent := [name for name, released in zip(names, releases, strict=True) if not released]:
-            text = f"Left out of the random-effects summary, as they released no results: {', '.join(silent)}."
+            text = f"The random-effects summary lacks these sites' results: {', '.join(silent)}."
             findings.append(Note(topic="sites", model=view.model, text=text))
     return findings
 

@@ -72,7 +72,8 @@ def _update(federation: Federation, view: Scored) -> Findings:
     if use.refit:
         needed["terms"] = attempt(_free_terms(view, model))
     found = yield from together(needed)
-    fits, findings = {"intercept": found["intercept"]}, []
+    fits = {"intercept": found["intercept"]}
+    findings: list[Finding] = []
 
     def made_by(method: str) -> updating.Lineage:
         return lineage(federation, view, method, found["events"].estimate)
@@ -160,17 +161,12 @@ def _rescore(federation: Federation, view: Scored, text: str, a: float, b: float
     model, census = load_model(text), federation.census
     checks: dict[str, Analysis] = {}
     if model.kind == "points":
-        identity = (
-            (*view.path, "published"),
-            view.model,
-            view.subset,
-            view.population,
-            view.min_group,
-        )
+        identity = view.identity("published")
         histogram = census.histograms[view.model, view.population.sets, ""]
         again = scored.point_score(identity, model, census.grids[view.model], histogram)
         again = replace(again, table_of=view.path)
     else:
+        columns: tuple[str, ...]
         if federation.study.models[view.model].model.kind == "predicted":
             columns, old = (f"logit:{view.model}",), f"logit:{view.model}"
         else:
@@ -212,8 +208,14 @@ def _develop(federation: Federation, view: Scored) -> Findings:
     means = np.add.reduceat(grid.starts * histogram, [0, *(view.key.cuts or ())]) / view.sizes
     # Fits take a model as their offset, so start from any that rises with the points.
     centre, width = means.mean(), max(np.ptp(means), 1e-6) / 2
-    start = scored.tabled(view, view.key, view.sizes, expit((means - centre) / width), view.values)
-    start = replace(start, path=(*view.path, "development"), table_of=view.path)
+    start = scored.tabled(
+        view.identity("development"),
+        view.key,
+        view.sizes,
+        expit((means - centre) / width),
+        view.values,
+    )
+    start = replace(start, table_of=view.path)
     coefficients, covariances = (yield from _line(start)).raw()
     back = np.array([[1, -centre / width], [0, 1 / width]])
     coefficients, covariances = coefficients @ back.T, back @ covariances @ back.T
