@@ -18,6 +18,7 @@ _CHANGES = {
     "score": "score set by the study",
     "terms": "coefficients set by the study",
     "intercept": "intercept set by the study",
+    "predicted": "predicted risk set by the study",
 }
 
 
@@ -42,13 +43,21 @@ def resolve_model(
         raise StudyError(f"{place}.{sources[0]}: {error}") from None
 
     data = {"name": name, **model_entry(base.file, without=("tests",))}
-    changes = [change for key, change in _CHANGES.items() if key in own and key in data]
+    # A score that has no risk table is not changed by being given one.
+    changes = [
+        change for key, change in _CHANGES.items() if key in own and (key in data or key == "score")
+    ]
     if "groups" in own:
         data.pop("raised_group", None)
     if "omit" in entry:
+        if own.keys() & {"points", "terms"}:
+            raise StudyError(f"{place}.omit: points or terms replace the model's. Drop omit.")
         changes.append(_omit(base, entry["omit"], data, place=f"{place}.omit"))
-    data["modified"] = [*base.file.modified, *changes]
-    return validate(ModelFile, data | own, place=place)
+    if isinstance(own.get("variables"), dict):
+        own["variables"] = base.file.variables | own["variables"]
+    file = validate(ModelFile, data | own, place=place)
+    modified = dict.fromkeys((*base.file.modified, *changes, *file.modified))
+    return file.model_copy(update={"modified": tuple(modified)})
 
 
 def _base_model(source: str, reference: Any, resolve: Resolver | None) -> Model:
@@ -73,7 +82,7 @@ def _omit(model: Model, names: Any, data: dict[str, Any], *, place: str) -> str:
     # Otherwise a predictor that shares a term would be dropped unnoticed.
     for rule in (*dropped, model.score_rule):
         if rule and set(rule.names) & set(names) and not set(rule.names) <= set(names):
-            others = ", ".join(name for name in rule.names if name not in names)
+            others = ", ".join(name for name in rule.names if name not in [*names, "points"])
             raise StudyError(
                 f'{place}: "{rule.text}" also uses {others}. Omit those too, or use '
                 "assume_normal and have sites declare the variable absent."

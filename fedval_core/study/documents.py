@@ -27,6 +27,12 @@ class Section(BaseModel):
     @classmethod
     def _known_keys(cls, data: Any) -> Any:
         if isinstance(data, Mapping):
+            # Before the keys, since a later format may have new ones.
+            if "format" in cls.model_fields and data.get("format", 1) != 1:
+                raise ValueError(
+                    f"format = {data['format']!r} is not one that this release reads. "
+                    "Upgrade fedval, or write format = 1"
+                )
             for key in data:
                 if key not in cls.model_fields:
                     hint = suggest(str(key), cls.model_fields)
@@ -61,6 +67,13 @@ def validate(section: type[S], data: Any, *, place: str = "") -> S:
         message = "this must be a list, in square brackets"
     elif first["type"] in ("dict_type", "model_type"):
         message = "this must be a table, as in { key = value }"
+    elif first["type"] in ("less_than", "less_than_equal") and 1 in first["ctx"].values():
+        message += ". Write a percentage as a fraction, such as 0.04 for 4%"
+    elif first["type"] == "string_pattern_mismatch" and r"^[^\x00-\x1f" in first["ctx"]["pattern"]:
+        longest = first["ctx"]["pattern"].rpartition(",")[2].rstrip("}$")
+        message = f"this must be one line of 1 to {longest} characters"
+    elif first["type"] == "string_type":
+        message = "this must be text, in quotes"
     elif first["type"] == "float_type" and isinstance(first["input"], dict):
         message = 'a key with a dot in it needs quotes, as in "0.5" = 0.1'
     stop = "" if message.endswith("?") else "."

@@ -18,11 +18,12 @@ from fedval_core.study.variables import Kind, Variable
 
 MAX_LENGTH = 4000
 MAX_DEPTH = 60
+MAX_STEPS = 10_000
 
 # Name: the fewest and the most arguments.
 FUNCTIONS = {
     "min": (2, 50), "max": (2, 50), "abs": (1, 1), "log": (1, 1), "exp": (1, 1), "sqrt": (1, 1),
-    "round": (1, 1), "logit": (1, 1), "missing": (1, 1), "spline": (5, 7), "date": (1, 1),
+    "round": (1, 1), "logit": (1, 1), "missing": (1, 1), "spline": (5, 9), "date": (1, 1),
 }  # fmt: skip
 _ARITHMETIC = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**"}
 _COMPARISONS = {
@@ -44,6 +45,11 @@ class Node:
     value: float = 0.0
     name: str = ""
     levels: tuple[str, ...] = ()
+
+    @cached_property
+    def steps(self) -> int:
+        """The work of evaluating it. `in` and chains repeat a part, so it can outgrow the text."""
+        return 1 + sum(arg.steps for arg in self.args)
 
     def walk(self) -> Iterator["Node"]:
         yield self
@@ -69,6 +75,8 @@ def parse(
         raise StudyError(f"{place}: an expression may have at most {MAX_LENGTH} characters.")
     try:
         root = _Parser(variables).node(_syntax_tree(text), 0)
+        if root.steps > MAX_STEPS:
+            raise StudyError(f"the work exceeds {MAX_STEPS:,} steps. Nest fewer lists and chains.")
         if want and root.kind not in want:
             fix = " Compare it with something, as in x == 1." if "boolean" in want else ""
             wanted = " or ".join(_WORDS[kind] for kind in want)
@@ -79,13 +87,18 @@ def parse(
 
 
 def _syntax_tree(text: str) -> ast.expr:
+    line = " ".join(text.splitlines()).strip()
     try:
         with warnings.catch_warnings(action="ignore"):
-            return ast.parse(" ".join(text.splitlines()).strip(), mode="eval").body
+            tree = ast.parse(line, mode="eval").body
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         raise StudyError(
             "the syntax is wrong. Check the brackets and quotes, and write == for equals."
         ) from None
+    # The lines have been joined, so a comment would swallow all those after it.
+    if b"#" in line.encode()[tree.end_col_offset :]:
+        raise StudyError("there is a # comment. Move it outside the quotes.")
+    return tree
 
 
 def _constant(value: float, kind: Kind = "number") -> Node:
@@ -132,6 +145,8 @@ class _Parser:
                 return _choice(self.truth(test, depth), *branches)
             case ast.Call(func=ast.Name(id=name), args=arguments, keywords=[]):
                 return self.call(name, arguments, depth)
+            case ast.BinOp(op=ast.BitXor() | ast.BitAnd() | ast.BitOr()):
+                raise StudyError("write ** for ^, 'and' for &, and 'or' for |.")
         raise StudyError(
             "only names, numbers, quoted text, + - * / **, comparisons, and, or, not, in, "
             f"a if c else b, and the functions {', '.join(FUNCTIONS)} may be used."
@@ -178,11 +193,6 @@ class _Parser:
             else:
                 raise StudyError("compare with == != < <= > >= or in.")
             left = right
-        if any(part.args[0].op not in ("name", "constant") for part in parts[1:]):
-            # The middle of a chain is evaluated twice, so nested chains would double each time.
-            middles = (node for part in parts[1:] for node in part.args[0].walk())
-            if any(node.kind == "boolean" and node.args for node in middles):
-                raise StudyError("write this chain of comparisons with 'and'.")
         return parts[0] if len(parts) == 1 else Node("and", "boolean", tuple(parts))
 
     def call(self, name: str, arguments: list[ast.expr], depth: int) -> Node:

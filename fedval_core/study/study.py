@@ -86,6 +86,10 @@ class StudyFile(Section):
     imputation: Imputation | None = None
 
 
+# In TOML a key belongs to the table above it, so these land in a model when added at the end.
+_STUDY_ONLY_KEYS = StudyFile.model_fields.keys() - {*ModelUse.model_fields, *ModelFile.model_fields}
+
+
 @dataclass(frozen=True, eq=False)
 class StudyModel:
     """A model as one study uses it."""
@@ -149,6 +153,8 @@ def load_study(text: str, *, resolve: Resolver | None = None) -> Study:
     file = validate(StudyFile, read_toml(text))
     uses, model_files = {}, {}
     for name, entry in file.models.items():
+        for key in sorted(entry.keys() & _STUDY_ONLY_KEYS):
+            raise StudyError(f"models.{name}.{key}: move this key above the first [table].")
         own = {key: value for key, value in entry.items() if key in ModelUse.model_fields}
         uses[name] = validate(ModelUse, own, place=f"models.{name}")
         model_files[name] = resolve_model(name, entry, ModelUse.model_fields, resolve)
@@ -215,13 +221,7 @@ def _declared_variables(
     for name, model in models.items():
         for key, variable in implied_variables(model, place=f"models.{name}").items():
             other = declared.setdefault(key, variable)
-            if (other.type, set(other.levels)) != (variable.type, set(variable.levels)):
-                raise StudyError(
-                    f"models.{name}: the model needs '{key}' to be {written(variable)}, but the "
-                    "study declares it otherwise. Make the two agree."
-                )
-            if variable.risk:
-                declared[key] = other.model_copy(update={"risk": True})
+            declared[key] = _agreed(variable, other, place=f"models.{name}", name=key)
     # A bare name in one of these places can be of only one type, so it needs no entry.
     implied = [
         (text, Variable(type="boolean")) for text in (file.outcome, *(u.outcome for u in uses))
@@ -241,6 +241,24 @@ def _declared_variables(
         ):
             declared |= declare({text: written(variable)}, place="variables")
     return declared
+
+
+def _agreed(needed: Variable, declared: Variable, *, place: str, name: str) -> Variable:
+    """The study's variable, with what only the model says of it. Both must mean the same."""
+    unsaid = {
+        key: getattr(needed, key)
+        for key in ("unit", "label", "min", "max", "normal")
+        if getattr(declared, key) in (None, "")
+    }
+    merged = declared.model_copy(update=unsaid | {"risk": needed.risk or declared.risk})
+    # The order of levels counts, since a model may compare them with < and >.
+    for key in ("type", "levels", "unit"):
+        if getattr(needed, key) and getattr(needed, key) != getattr(merged, key):
+            raise StudyError(
+                f"{place}: the model needs '{name}' to have {key} = {written(needed)[key]!r}, but "
+                "the study or another model declares it otherwise. Make them agree."
+            )
+    return validate(Variable, written(merged), place=f"{place}.variables.{name}")
 
 
 def _near(name: str, declared: Iterable[str]) -> bool:
@@ -310,16 +328,4 @@ def _check_references(study: Study) -> None:
             raise StudyError(
                 f"imputation.across_sites: '{name}' is not a number or yes/no that a model uses."
                 + suggest(name, predictors - {name})
-            )
-    for name, variable in study.variables.items():
-        standard = STANDARD.get(name)
-        if (
-            standard
-            and standard.unit
-            and variable.type == "number"
-            and variable.unit != standard.unit
-        ):
-            raise StudyError(
-                f"variables.{name}: this variable is always in {standard.unit}. A site that "
-                "records it in another unit says so in its site file."
             )

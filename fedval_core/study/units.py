@@ -25,14 +25,15 @@ class Unit:
     per: float = 1.0
     zero: float = 0.0
     spellings: tuple[str, ...] = ()
+    decimals: int = 6
 
     def convert(self, values: ArrayLike) -> Array:
-        """Into the variable's own unit, to 6 decimals, so that 98.6 F is exactly 37 C."""
+        """Into the variable's own unit, rounded, so that 98.6 F is exactly 37 C."""
         values = np.asarray(values, dtype=float)
         if (self.times, self.per, self.zero) == (1, 1, 0):
             return values
         with np.errstate(over="ignore"):
-            return np.round((values - self.zero) * self.times / self.per, 6)
+            return np.round((values - self.zero) * self.times / self.per, self.decimals)
 
 
 _PER_MINUTE = ("per min", "1/min", "min-1", "bpm", "beats/min", "breaths/min")
@@ -81,6 +82,8 @@ def units_of(name: str, variable: Variable) -> tuple[Unit, ...]:
     """The units that a variable may be given in, its own first. Empty if it has none."""
     if name in UNITS and variable.unit == STANDARD[name].unit:
         return UNITS[name]
+    if variable.risk and not variable.unit:
+        return (Unit("fraction"), Unit("%", per=100, decimals=14))
     return (Unit(variable.unit),) if variable.unit else ()
 
 

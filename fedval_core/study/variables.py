@@ -37,6 +37,9 @@ class Variable(Section):
             raise ValueError("a level is listed twice")
         if self.min is not None and self.max is not None and self.min >= self.max:
             raise ValueError("min must be below max")
+        coded = self.type in ("boolean", "category")
+        if coded and self.normal not in (None, *range(len(self.levels) or 2)):
+            raise ValueError("normal is true or false, or a level's position from 0")
         if self.bands and (self.type != "number" or list(self.bands) != sorted(set(self.bands))):
             raise ValueError("bands are rising cut-offs of a number")
         return self
@@ -130,8 +133,12 @@ def declare(entries: Mapping[str, Any], *, place: str) -> dict[str, Variable]:
                 entry = {"type": "category", **entry, "levels": levels}
             standard = STANDARD.get(name)
             if standard and entry.get("type", standard.type) == standard.type:
-                same_unit = entry.get("unit", standard.unit) == standard.unit
-                entry = written(standard) | entry if same_unit else entry
+                if standard.unit and entry.get("unit", standard.unit) != standard.unit:
+                    raise StudyError(
+                        f"{place}.{name}: this variable is always in {standard.unit}. A site that "
+                        "records it in another unit says so in its site file."
+                    )
+                entry = written(standard) | entry
         variables[name] = validate(Variable, entry, place=f"{place}.{name}")
     return variables
 

@@ -202,12 +202,13 @@ _NUMBERS = {
     "diastolic_bp": (45, 90, 1), "heart_rate": (35, 140, 0.5), "temperature": (34.5, 40.5, 0.05),
     "spo2": (80, 100, 0.5), "gcs": (13, 15, 1), "comorbidities": (0, 3, 1), "urea": (2, 28, 0.25),
     "crp": (0, 320, 2.5), "lymphocytes": (0.1, 3, 0.1), "ph": (7.3, 7.5, 0.01),
-    "sodium": (126, 145, 1), "glucose": (4, 16, 0.1), "haematocrit": (27, 45, 1), "pao2": (50, 90, 1),
+    "sodium": (126, 145, 1), "glucose": (4, 16, 0.1), "haematocrit": (27, 45, 1),
+    "pao2": (50, 90, 1),
 }  # fmt: skip
-_SHARES = dict.fromkeys(("on_oxygen", "hypercapnic", "nosocomial", "infiltrates"), 0.5) | dict.fromkeys(
-    ("confusion", "nursing_home", "cancer", "liver_disease", "heart_failure", "renal_disease",
-     "cerebrovascular_disease", "pleural_effusion"), 0.1,
-)  # fmt: skip
+_COMMON = "on_oxygen hypercapnic nosocomial infiltrates"
+_RARE = """confusion nursing_home cancer liver_disease heart_failure renal_disease
+cerebrovascular_disease pleural_effusion"""
+_SHARES = dict.fromkeys(_COMMON.split(), 0.5) | dict.fromkeys(_RARE.split(), 0.1)
 
 
 def random_patient(rng):
