@@ -63,11 +63,11 @@ def score_patient(model: Model, values: Mapping[str, Entered]) -> PatientScore:
             raise PatientError(f"'{name}' is not a variable.{hint}")
     given = {name: np.asarray(_code(name, known[name], value)) for name, value in values.items()}
     columns = {name: given.get(name, np.asarray(np.nan)) for name in known}
-    fallbacks = {
-        name: rule for name, rule in _fallbacks(model).items()
+    applied = {
+        name: rule for name, rule in fallbacks(model).items()
         if name not in given and set(rule.names) <= set(given)
     }  # fmt: skip
-    columns |= {name: evaluate(rule, columns) for name, rule in fallbacks.items()}
+    columns |= {name: evaluate(rule, columns) for name, rule in applied.items()}
     inputs = model.inputs(columns)
 
     items = tuple(
@@ -84,7 +84,7 @@ def score_patient(model: Model, values: Mapping[str, Entered]) -> PatientScore:
     if np.isnan(score):
         open_rules += [model.score_rule, *(item.term for item in items if item.value is None)]
     wanted = {name for rule in open_rules if rule for name in rule.names}
-    sources = {name for rule in fallbacks.values() for name in rule.names}
+    sources = {name for rule in applied.values() for name in rule.names}
     total = np.sum([np.nan if item.contribution is None else item.contribution for item in items])
     return PatientScore(
         items=items,
@@ -96,7 +96,7 @@ def score_patient(model: Model, values: Mapping[str, Entered]) -> PatientScore:
         missing=tuple(
             name for name in model.variables if name in wanted and np.isnan(inputs[name])
         ),
-        derived={name: float(columns[name]) for name in fallbacks if not np.isnan(columns[name])},
+        derived={name: float(columns[name]) for name in applied if not np.isnan(columns[name])},
         assumed={n: float(inputs[n]) for n in model.file.assume_normal if np.isnan(columns[n])},
         unused=tuple(name for name in given if name not in {*model.variables, *sources}),
     )
@@ -127,7 +127,8 @@ def _fault(model: Model, test: TestPatient) -> str:
     return " ".join(faults)
 
 
-def _fallbacks(model: Model) -> dict[str, Expression]:
+def fallbacks(model: Model) -> dict[str, Expression]:
+    """For each of the model's variables that has one, what stands in when it is not given."""
     return {
         name: parse(FALLBACKS[name], STANDARD, place=name)
         for name in model.variables
