@@ -1,6 +1,7 @@
 """Turns one column into one variable, and decides which bad values stop the site."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -12,7 +13,7 @@ from fedval_core.study.variables import STANDARD, Variable
 from site_agent.data import dates
 from site_agent.data.errors import CellError, DataError, listed, quoted, rows_named
 from site_agent.data.labels import LabelReader
-from site_agent.data.numbers import NumberReader, plain_numbers
+from site_agent.data.numbers import NumberReader, comma_numbers, plain_numbers
 from site_agent.data.site_file import Entry
 from site_agent.data.spelling import BLANKS, Spellings, is_blank, is_empty, text_of
 from site_agent.data.table import Table
@@ -57,6 +58,8 @@ class Coder:
 
     def __post_init__(self) -> None:
         self.column = self.table.columns[self.position]
+        if self.variable.type == "date":
+            self.column = dates.by_day(self.column)
         self.heading = self.table.header[self.position]
         self.counts = self.column.counts()
         self.place = f"{self.name} (column {quoted(self.heading)})"
@@ -133,14 +136,18 @@ class Coder:
                 values[at] = seen.setdefault(key, len(seen))
         return values
 
-    def _missing(self, plain: Array) -> Array:
+    def _missing(self, plain: Array, codes: Sequence[Any]) -> Array:
         """Which cells say that there is no value. `plain` has those that are plainly numbers."""
-        stated = Spellings((each, True) for each in self.entry.missing)
-        missing = np.isin(plain, plain_numbers(self.entry.missing))
-        for at in np.flatnonzero(np.isnan(plain)).tolist():
-            cell = self.column.cells[at]
-            if stated or not (isinstance(cell, str) and cell[:1].isdigit()):
-                missing[at] = is_empty(cell) or is_blank(cell) or bool(stated.get(cell))
+        stated = Spellings((each, True) for each in codes)
+        numbers = np.fmax(plain_numbers(codes), comma_numbers(codes))
+        missing = np.isin(plain, numbers)
+        rest = np.flatnonzero(np.isnan(plain))
+        cells = [self.column.cells[at] for at in rest.tolist()]
+        commas = comma_numbers(cells)
+        missing[rest] = np.isin(commas, numbers)
+        for at in np.flatnonzero(np.isnan(commas)).tolist():
+            cell = cells[at]
+            missing[rest[at]] = is_empty(cell) or is_blank(cell) or bool(stated.get(cell))
         for code, label in self.column.labels.items():
             if is_blank(label) or stated.get(label):
                 missing |= plain == plain_numbers([code])[0]
@@ -148,8 +155,8 @@ class Coder:
 
     def _dates(self) -> Array:
         cells = self.column.cells
-        numeric = not all(isinstance(cell, str) and ":" in cell for cell in cells[:100:7])
-        missing = self._missing(plain_numbers(cells) if numeric else np.full(len(cells), np.nan))
+        codes = [dates.without_time(each) for each in self.entry.missing]
+        missing = self._missing(plain_numbers(cells), codes)
         values = dates.read_dates(_without(cells, missing), self.counts, self.entry, self._row_of)
         outside = (values < dates.EARLIEST) | (values > dates.LATEST) | self._outside(values)
         fix = "Write dates as 2021-03-04, or list what stands for no date under `missing`."
@@ -158,7 +165,7 @@ class Coder:
     def _numbers(self) -> Array:
         cells = list(self.column.cells)
         plain = plain_numbers(cells)
-        missing = self._missing(plain)
+        missing = self._missing(plain, self.entry.missing)
         uncoded = self._recode(cells, plain, missing)
         units = Units(self.name, self.variable)
         unit = self._unit(units)
@@ -270,8 +277,8 @@ class Coder:
         for each in self.problems:
             if len(shifted := np.intersect1d(each.rows, self.table.padded)):
                 raise CellError(
-                    f"Row {shifted[0]} is shorter than the header and its value is {each.kind}, "
-                    "so a cell may be lost. Mend the row, or set short_rows = true for the file."
+                    f"Row {shifted[0]} is not as wide as the header and its value is {each.kind}, "
+                    "so cells may have shifted. Mend the row, or set ragged_rows = true for the file."
                 )
         values[outside] = np.nan
         return values

@@ -5,6 +5,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from fedval_core.study.evaluation import Array
 from site_agent.data.errors import CellError, quoted
 from site_agent.data.site_file import Entry
 from site_agent.data.spelling import label_key
+from site_agent.data.table import Column, ColumnBuilder
 
 _ZERO = datetime.date(1970, 1, 1).toordinal()
 _EXCEL_ZERO = datetime.date(1899, 12, 30).toordinal() - _ZERO
@@ -103,20 +105,23 @@ def _readings(cell: Any) -> dict[str, float]:
     return {order: day for order, day in days.items() if not math.isnan(day)}
 
 
+def by_day(column: Column) -> Column:
+    """Without times, a million timestamps are a few thousand different cells."""
+    days = ColumnBuilder().add(map(without_time, column.cells)).column()
+    return replace(column, cells=days.cells, codes=days.codes[column.codes])
+
+
 def read_dates(
-    cells: Sequence[Any], counts: Array, entry: Entry, row_of: Callable[[int], int]
+    texts: Sequence[Any], rows: Array, entry: Entry, row_of: Callable[[int], int]
 ) -> Array:
-    """Days since 1970; NaN where unreadable. `cells` has None for what is not to be read."""
-    days: dict[Any, int] = {}
-    codes = np.array(
-        [days.setdefault(_without_time(cell), len(days)) for cell in cells], dtype=np.int32
-    )
-    texts = list(days)
+    """Days since 1970; NaN where unreadable.
+
+    `texts` are from `by_day`, with None for what is not to be read, and `rows` counts each.
+    """
     readings = [{} if text is None else _readings(text) for text in texts]
-    rows = np.bincount(codes, counts, len(texts))
 
     def example(at: int) -> str:
-        return f"{quoted(texts[at])} in row {row_of(int(np.argmax(codes == at)))}"
+        return f"{quoted(texts[at])} in row {row_of(at)}"
 
     order = entry.dates or _order(texts, readings, rows, example)
     _check_half_converted(readings)
@@ -134,19 +139,22 @@ def read_dates(
     zero = entry.epoch.toordinal() - _ZERO if entry.epoch else _EXCEL_ZERO
     for at in numbers if entry.epoch else serials:
         values[at] = numbers[at] + zero
-    return values[codes]
+    return values
 
 
-def _without_time(cell: Any) -> Any:
+def without_time(cell: Any) -> Any:
     if isinstance(cell, str):
         if cell[13:14] == ":" and cell[10] in " T" and cell[4] == "-":
             return cell[:10]
-        return _TIME.sub(" ", cell[:100])
+        return _TIME.sub(" ", cell[:100]).strip()
     return cell.date() if isinstance(cell, datetime.datetime) else cell
 
 
 def _order(
-    texts: list[Any], readings: list[dict[str, float]], rows: Array, example: Callable[[int], str]
+    texts: Sequence[Any],
+    readings: list[dict[str, float]],
+    rows: Array,
+    example: Callable[[int], str],
 ) -> str:
     """The order of day, month and year that the column's own dates show."""
     open_ones = [at for at, each in enumerate(readings) if each.keys() & {"dmy", "mdy", "ymd"}]

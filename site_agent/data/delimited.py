@@ -2,6 +2,7 @@
 
 import csv
 import io
+from codecs import BOM_UTF8
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -25,10 +26,13 @@ BLOCK = 1 << 22  # bytes; also the longest row
 
 
 def read_delimited(data: bytes | bytearray, site: SiteFile, wanted: Wanted) -> Table:
-    check_size(_line_ends(data) - HEADER_ROWS)
+    lines = _count_lines(data)
+    # In UTF-16, the two halves of a Windows line end are counted apart.
+    check_size(lines // (2 if data[:2] in (b"\xff\xfe", b"\xfe\xff") else 1) - HEADER_ROWS)
     encoding = encoding_of(data, site.encoding)
     if encoding not in ("utf_8", "ascii"):
         data = data.decode(encoding).encode()
+        lines = _count_lines(data)
     csv.field_size_limit(max(BLOCK, csv.field_size_limit()))
     head = list(islice(_lines(data[:BLOCK]), 2 * (site.header_row or 0) + 2 * HEADER_ROWS))
     separator, header = _separator_and_header(head, site, wanted)
@@ -38,56 +42,89 @@ def read_delimited(data: bytes | bytearray, site: SiteFile, wanted: Wanted) -> T
     for _ in islice(records, header.row + 1):
         pass
     above = records.line_num
-    sample = [row for row in records if not all(map(is_empty, row))]
-    names, width = _widths(header.names, sample, separator)
-    shift = len(names) - len(header.names)
-    start = sum(len(line.encode()) for line in head[:above]) + 3 * data.startswith(b"\xef\xbb\xbf")
-    body = _Body(pa.py_buffer(data)[start:], width, separator, site)
-    lead = lead_position(header.names) + shift
-    body.read({*(at + shift for at in positions), *range(len(names), width)}, lead)
+    shape = _Shape(header.names, [row for row in records if not all(map(is_empty, row))], separator)
+    start = sum(len(line.encode()) for line in head[:above]) + 3 * data.startswith(BOM_UTF8)
+    body = _Body(pa.py_buffer(data)[start:], shape.width, separator, site)
+    beyond = range(shape.headed, shape.width)
+    lead = lead_position(header.names) + shape.shift
+    body.read({*(at + shape.shift for at in positions), *beyond}, lead)
     check_size(body.rows)
-    if site.quotes and _line_ends(data, start) > body.rows:
-        _check_quotes(data, separator, site, width, header.row)
+    if site.quotes and lines - above > body.rows:
+        _check_quotes(data, separator, site, shape.width, header.row)
 
     rows = numbered(body.rows, header.row + 2)
-    ragged = {
-        row: cells[shift:]
-        for row, cells in body.odd.items()
-        if len(cells) < len(names) or not all(map(is_empty, cells[len(names) :]))
-    }
-    long = [row for row, cells in ragged.items() if len(cells) + shift > len(names)]
-    for at in range(len(names), width):
-        long += np.flatnonzero(~body.column(at).where(is_empty)).tolist()
-    columns = {at: body.column(at + shift) for at in positions}
+    odd = {row: cells for row, cells in body.odd.items() if len(cells) != shape.width}
+    columns = {at: body.column(at + shape.shift) for at in positions}
     table = Table(header.names, columns, rows, separator=separator)
-    table = patient_rows(table, site, body.lead, {r: c for r, c in ragged.items() if c})
-    if long and len(found := np.intersect1d(rows[long], table.rows)):
+    table = patient_rows(table, site, body.lead, {r: cells for r, cells in odd.items() if cells})
+    spilt = [row for row, cells in odd.items() if not all(map(is_empty, cells[shape.headed :]))]
+    for at in beyond:
+        spilt += np.flatnonzero(~body.column(at).where(is_empty)).tolist()
+    if spilt and len(found := np.intersect1d(rows[spilt], table.rows)):
         raise DataError(
-            f"There are more cells than the header's {len(names)} in {rows_named(found)}, so "
+            f"There are more cells than the header's {shape.headed} in {rows_named(found)}, so "
             "values may be in the wrong columns. Put quotes around any cell that holds "
             f"{separator!r}, or save the export again from a spreadsheet."
         )
-    if not ragged:
+    if not odd or site.ragged_rows:
         return table
-    short = np.intersect1d(rows[list(ragged)], table.rows)
+    kept = np.isin(rows[list(odd)], table.rows).tolist()
+    ragged = {int(rows[row]): odd[row] for row, patient in zip(odd, kept, strict=True) if patient}
+    cut_off = not data.endswith((b"\n", b"\r")) and int(rows[-1]) in ragged
+    return _allow_ragged(table, ragged, shape, cut_off=cut_off)
+
+
+class _Shape:
+    """The width of the header and of the rows, from the first few hundred."""
+
+    def __init__(self, header: list[str], sample: list[list[str]], separator: str) -> None:
+        usual = Counter(map(len, sample)).most_common(1)[0][0] if sample else len(header)
+        # R's write.table numbers the rows and gives that column no name.
+        counted = [row[0] for row in sample[:2]] == ["1", "2"] and not is_empty(sample[0][-1])
+        self.shift = int(usual == len(header) + 1 and separator != "," and counted)
+        self.headed = self.shift + len(header)
+        self.named = self.shift + max((at + 1 for at, name in enumerate(header) if name), default=1)
+        self.width = max(usual, self.named)
+        full = (row for row in sample if len(row) == self.width)
+        self.ends_filled = not any(is_empty(row[self.named - 1]) for row in full)
+
+
+def _allow_ragged(
+    table: Table, ragged: dict[int, list[str]], shape: _Shape, *, cut_off: bool
+) -> Table:
+    """Stop unless the rows of another width can differ only in empty cells at their ends.
+
+    A cell lost or added in mid-row looks the same, if rows in this file may end with an empty one.
+    """
+    short = [row for row, cells in ragged.items() if len(cells) < shape.named]
+    others = [
+        row
+        for row, cells in ragged.items()
+        if len(cells) >= shape.named
+        and not (
+            (shape.ends_filled or len(cells) < shape.width)
+            and not is_empty(cells[shape.named - 1])
+            and all(map(is_empty, cells[shape.named :]))
+        )
+    ]
     # Some programs never write the empty cells at the end of a row.
-    habit = len(short) >= 3 and not any(is_empty(row[-1]) for row in sample if row)
-    cut_off = not data.endswith((b"\n", b"\r")) and rows[-1] in short
-    if len(short) and not site.short_rows and (cut_off or not habit):
+    habit = len(short) >= 3 and shape.ends_filled and not cut_off
+    if doubtful := sorted(others + ([] if habit else short)):
         raise DataError(
-            f"There are fewer cells than the header's {len(names)} in {rows_named(short)}. "
-            "If the file was cut off or a cell is lost, export it again. If the cells left out "
-            "are empty ones at the end, set short_rows = true in a site file. If the table ends "
+            f"The number of cells is not {shape.width} in {rows_named(doubtful)}, so values may "
+            "be lost or in the wrong columns. Mend or export the file again. If only empty cells "
+            "at the ends differ, set ragged_rows = true in a site file. If the table ends "
             "earlier, set last_row."
         )
-    if not len(short) or site.short_rows:
+    if not short:
         return table
     warning = f"Taken to end in empty cells, being shorter than the header: {rows_named(short)}."
-    return replace(table, padded=short, warnings=(*table.warnings, warning))
+    return replace(table, padded=np.array(short), warnings=(*table.warnings, warning))
 
 
-def _line_ends(data: bytes | bytearray, start: int = 0) -> int:
-    return data.count(b"\n", start) or data.count(b"\r", start)
+def _count_lines(data: bytes | bytearray) -> int:
+    lone_returns = data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else 0
+    return data.count(b"\n") + lone_returns + (not data.endswith((b"\n", b"\r")))
 
 
 def _lines(data: bytes | bytearray) -> Iterator[str]:
@@ -128,21 +165,6 @@ def _separator_and_header(head: list[str], site: SiteFile, wanted: Wanted) -> tu
                 'If it is UTF-16 with no byte-order mark, set encoding = "utf-16-le".'
             )
     return separator, header
-
-
-def _widths(header: list[str], sample: list[list[str]], separator: str) -> tuple[list[str], int]:
-    """The names of the columns that may hold values, and the number of cells in most rows."""
-    width = Counter(map(len, sample)).most_common(1)[0][0] if sample else len(header)
-    names = list(header)
-    # R's write.table numbers the rows and gives that column no name.
-    counted = all(row[0].isdigit() and not is_empty(row[-1]) for row in sample[:1])
-    if width == len(names) + 1 and separator != "," and counted and sample[0][0] == "1":
-        names.insert(0, "")
-    while len(names) > 1 and not names[-1] and all(
-        is_empty(row[len(names) - 1]) for row in sample[:1] if len(row) >= len(names)
-    ) and width < len(names):  # fmt: skip
-        names.pop()
-    return names, max(width, len(names))
 
 
 class _Body:

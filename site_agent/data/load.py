@@ -15,7 +15,7 @@ from site_agent.data.errors import DataError, quoted
 from site_agent.data.formats import read_export
 from site_agent.data.matching import Matcher
 from site_agent.data.site_file import SiteFile, read_site_file
-from site_agent.data.table import Table
+from site_agent.data.table import Table, Wanted
 from site_agent.data.typed import read_frame
 
 if TYPE_CHECKING:
@@ -31,6 +31,7 @@ class SiteData:
     absent: tuple[str, ...] = ()
     problems: list[Problem] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    derived: tuple[str, ...] = ()  # from other variables, for want of a column
     sources: dict[str, str] = field(default_factory=dict)  # where each variable came from
     row_numbers: Array = field(default_factory=lambda: np.empty(0, int))  # in the export
 
@@ -38,18 +39,34 @@ class SiteData:
 def load_site(path: Path, study: Study) -> SiteData:
     """Read an export, or the export or query that a site file (.toml) describes."""
     path = Path(path)
+    site = settings_of(path)
     with errors_naming(path):
-        described = path.suffix.lower() == ".toml"
-        site = read_site_file(path) if described else SiteFile()
         matcher = Matcher(study, site)
-        if site.query:
-            from site_agent.data.database import read_query
+    with errors_naming(place_of(path, site)):
+        return _code(read_table(path, site, matcher), matcher)
 
-            return _code(read_query(site, path.parent, matcher), matcher)
+
+def settings_of(path: Path) -> SiteFile:
+    """What a site file says. A bare export has the defaults."""
+    with errors_naming(path):
+        return read_site_file(path) if path.suffix.lower() == ".toml" else SiteFile()
+
+
+def export_of(path: Path, site: SiteFile) -> Path:
     # A site file written on Windows should work wherever the agent runs.
-    export = path.parent / Path(site.file.replace("\\", "/")).expanduser() if site.file else path
-    with errors_naming(f"{export} (from {path.name})" if described else path):
-        return _code(read_export(export, site, matcher), matcher)
+    return path.parent / site.file.replace("\\", "/") if site.file else path
+
+
+def place_of(path: Path, site: SiteFile) -> str:
+    return f"{export_of(path, site)} (from {path.name})" if site.file else str(path)
+
+
+def read_table(path: Path, site: SiteFile, wanted: Wanted) -> Table:
+    if site.query:
+        from site_agent.data.database import read_query
+
+        return read_query(site, path.parent, wanted)
+    return read_export(export_of(path, site), site, wanted)
 
 
 def from_frame(frame: "DataFrame", study: Study) -> SiteData:
@@ -100,6 +117,7 @@ def _code(table: Table, matcher: Matcher) -> SiteData:
         columns={name: columns[name] for name in names},
         rows=rows,
         absent=tuple(plan.absent),
+        derived=tuple(plan.derived),
         problems=problems,
         warnings=warnings,
         sources={name: sources[name] for name in names},

@@ -19,9 +19,12 @@ from site_agent.data.units import Units
 JUST_ABOVE = 1e-5
 
 _NUMBER = re.compile(
-    r"(?P<bound>[<>]=?|[≤≥])? ?(?P<sign>[-+]?)(?P<digits>[.,]?\d(?:[\d.,'’]|(?<=\d) (?=\d{3}))*)"
-    r"(?P<power>e[-+]?\d{1,3})?(?P<plus>\+)? ?(?P<unit>\D.*)?"
+    r"(?P<bound>[<>]=?|[≤≥])? ?(?P<sign>[-+]?)[$€£]? ?"
+    r"(?P<digits>[.,]?\d(?:[\d.,'’]|(?<=\d) (?=\d{3}))*)"
+    r"(?P<power>e[-+]?\d{1,3})?\+? ?[$€£]?(?P<unit>(?:\D|10\^).*)?"
 )
+# As accountants and some reporting systems write a negative number.
+_NEGATIVE = re.compile(r"\(([^()-]+)\)|([^-]+)-")
 _EITHER = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?P<mark>[.,'’ ])(?:\d{2,3}(?P=mark))*\d{3}")
 
@@ -45,39 +48,33 @@ class NumberReader:
 
     def read(self, cells: Sequence[Any], plain: Array, row_of: Callable[[int], int]) -> Array:
         """`plain` is from `plain_numbers`, and `cells` has None for what is not to be read."""
+        shown = {mark for mark in ".," if self._shows_decimal(mark, cells)}
+        plain = plain.copy()
+        if "." not in shown:
+            plain[[isinstance(cell, str) and "." in cell for cell in cells]] = np.nan
+        if "," in shown:
+            rest = np.flatnonzero(np.isnan(plain))
+            plain[rest] = comma_numbers([cells[at] for at in rest.tolist()])
         values = np.array(self.unit.convert(self._as_typed(plain)))
-        unsure = np.isnan(plain)
-        if self.decimal != "." and not self._shows_decimal_point(cells, unsure):
-            unsure |= np.fromiter(
-                (isinstance(c, str) and "." in c for c in cells), bool, len(cells)
-            )
         written = {}
-        for at in np.flatnonzero(unsure).tolist():
-            values[at] = math.nan
+        for at in np.flatnonzero(np.isnan(plain)).tolist():
             if isinstance(cells[at], datetime.timedelta) and self.variable.unit in ("", "days"):
                 values[at] = cells[at].total_seconds() / 86_400
             elif isinstance(cells[at], str) and (parts := self._parts(cells[at])):
                 written[at] = parts
-        whole = any(isinstance(cells[at], str) for at in np.flatnonzero(~unsure)[:50].tolist())
-        point = any(
-            isinstance(cells[at], str) and "." in cells[at]
-            for at in np.flatnonzero(~unsure & (plain != np.floor(plain)))[:50].tolist()
-        )
-        groups = {
-            mark: self._groups_thousands(mark, written, point, whole, row_of) for mark in ".,"
-        }
+        bare = bool(np.isfinite(plain).any())
+        groups = {mark: self._groups_thousands(mark, written, shown, bare, row_of) for mark in ".,"}
         for at, parts in written.items():
             values[at] = self._value(parts, groups)
         return values
 
-    def _shows_decimal_point(self, cells: Sequence[Any], unsure: Array) -> bool:
-        """Whether 1.234 can be taken at face value, without looking at each cell."""
-        return self.decimal is None and any(
-            isinstance(cell, str)
-            and "." in cell
-            and not unsure[at]
-            and not _EITHER.fullmatch(cell.strip().lstrip("+-"))
-            for at, cell in enumerate(cells)
+    def _shows_decimal(self, mark: str, cells: Sequence[Any]) -> bool:
+        """Whether the mark is known to be a decimal one, as it is by a 1.5 beside a 1.234."""
+        if self.decimal:
+            return mark == self.decimal
+        marked = (cell.strip().lstrip("+-") for cell in cells if type(cell) is str and mark in cell)
+        return any(
+            text.replace(mark, "", 1).isdigit() and not _EITHER.fullmatch(text) for text in marked
         )
 
     def _as_typed(self, values: Array) -> Array:
@@ -92,7 +89,10 @@ class NumberReader:
         return typed
 
     def _parts(self, cell: str) -> _Written | None:
-        found = _NUMBER.fullmatch(text_of(cell)) if len(cell) < 100 else None
+        text = text_of(cell) if len(cell) < 100 else ""
+        if negative := _NEGATIVE.fullmatch(text):
+            text = f"-{negative[1] or negative[2]}"
+        found = _NUMBER.fullmatch(text)
         if not found:
             return None
         unit = self.units.get(found["unit"]) if found["unit"] else self.unit
@@ -105,8 +105,8 @@ class NumberReader:
         self,
         mark: str,
         written: dict[int, _Written],
-        point: bool,
-        whole: bool,
+        shown: set[str],
+        bare: bool,
         row_of: Callable[[int], int],
     ) -> bool:
         """Whether 1.234, or 1,234, is over a thousand in this column."""
@@ -119,7 +119,7 @@ class NumberReader:
         }
         others = [parts.digits for at, parts in written.items() if at not in either]
         decimals = {_decimal_mark(digits) for digits in others if not _EITHER.fullmatch(digits)}
-        decimals |= {"."} if point else set()
+        decimals |= shown
         if not either or mark in decimals:
             return False
         large = np.median(
@@ -131,7 +131,7 @@ class NumberReader:
         if decimals - {""} or any(digits.count(mark) > 1 for digits in others):
             return True
         # A program that writes three decimals writes them on every number.
-        if mark == "." and self.separator == "," and not whole and not others:
+        if mark == "." and self.separator == "," and not bare and not others:
             return False
         at, parts = next(iter(either.items()))
         small, other = float(parts.digits.replace(mark, ".")), ".,".replace(mark, "")
@@ -174,6 +174,13 @@ def _plain(cell: Any) -> float:
         return math.nan if isinstance(cell, str) and "_" in cell else float(cell)
     except (TypeError, ValueError, OverflowError):
         return math.nan
+
+
+def comma_numbers(cells: Sequence[Any]) -> Array:
+    """The same as `plain_numbers`, for the cells that have a decimal comma."""
+    return plain_numbers(
+        [c.replace(",", ".") if type(c) is str and "," in c else None for c in cells]
+    )
 
 
 def plain_numbers(cells: Sequence[Any]) -> Array:

@@ -63,7 +63,7 @@ class SiteFile(Reading):
     separator: Annotated[str, Field(pattern=r"^[\t !#-~]$")] | None = None
     encoding: str | None = None
     quotes: bool = True
-    short_rows: bool = False
+    ragged_rows: bool = False
     catalog: str | None = None
     database: str | None = Field(default=None, repr=False)
     database_env: str | None = None
@@ -90,7 +90,7 @@ class SiteFile(Reading):
         for key in ("absent", "missing"):
             if isinstance(columns.get(key), list):
                 raise ValueError(f"move the line with `{key}` above [columns]")
-        for key in ("sheet", "header_row", "last_row", "decimal", "dates", "short_rows", "file"):
+        for key in ("sheet", "header_row", "last_row", "decimal", "dates", "ragged_rows", "file"):
             if key in columns and not isinstance(columns[key], dict):
                 raise ValueError(f"move the line with `{key}` above [columns]")
         return {

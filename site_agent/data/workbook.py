@@ -142,10 +142,9 @@ def _read_sheet(
     rows = islice(_rows(sheet, merges), header.row + 1, None)
     while batch := list(islice(rows, 1000)):
         for at, builder in builders.items():
-            builder.add([row[at] for row in batch])
+            cells = [row[at] for row in batch]
+            builder.add([c.value if type(c) is CellError else c for c in cells])
     read = {at: builder.column() for at, builder in builders.items()}
-    for column in read.values():
-        column.cells[:] = [c.value if isinstance(c, CellError) else c for c in column.cells]
     numbers = numbered(len(read[lead].codes), header.row + 2)
     table = Table(header.names, {at: read[at] for at in positions}, numbers)
     return patient_rows(table, site, read[lead].cell, {})

@@ -1,0 +1,53 @@
+"""Names under which exports often hold a variable. They are suggested, never assumed."""
+
+# The last names of each line are those of ISARIC's CCP-UK REDCap export and its ARC library.
+ALIASES = {
+    "age": "age years|age at admission|edad|alter|idade|età|calc_age|age_estimateyears|demog_age",
+    "sex": "gender|sexo|sexe|sesso|geschlecht|genero|demog_sex",
+    "respiratory_rate": "rr|resp|resp rate|respirations|fr|frecuencia respiratoria|atemfrequenz"
+    "|rr_vsorres|vital_rr",
+    "systolic_bp": "sbp|sysbp|systolic|bp systolic|pas|tas|systolisch|sysbp_vsorres"
+    "|vital_systolicbp",
+    "diastolic_bp": "dbp|diabp|diastolic|bp diastolic|pad|tad|diastolisch|admission_diabp_vsorres"
+    "|vital_diastolicbp",
+    "heart_rate": "hr|pulse|pulse rate|puls|fc|frecuencia cardiaca|herzfrequenz"
+    "|hr_vsorres|vital_hr",
+    "temperature": "temp|bt|temperatura|temperatur|temp_vsorres|vital_highesttem",
+    "spo2": "sao2|sato2|o2 sat|sats|saturation|saturacion|oxy_vsorres|vital_spo2room"
+    "|vital_o2supp_spo2",
+    "gcs": "glasgow|gcs total|glasgow coma score|daily_gcs_vsorres|vital_gcs",
+    "comorbidities": "comorbidity count|number of comorbidities|comorbilidades|no comorbilidades",
+    "urea": "bun|urea nitrogen|blood urea nitrogen|harnstoff|urée|ureia|daily_bun_lborres"
+    "|labs_ureanitro",
+    "crp": "pcr|proteina c reactiva|daily_crp_lborres|labs_crp",
+    "lymphocytes": "lymphs|lymphocyte count|linfocitos|lymphozyten|daily_lymp_lborres"
+    "|labs_lymphocyte",
+    "sodium": "na|sodio|natrium",
+    "glucose": "glu|blood glucose|glucosa|glucemia|glukose",
+    "haematocrit": "hematocrit|hct|hematocrito|hämatokrit",
+    "pao2": "po2",
+    "on_oxygen": "oxygen|supplemental oxygen|oxigeno|oxy_vsorresu",
+    "cancer": "malignancy",
+    "hiv": "aids|vih",
+}
+# For variables that each study names for itself.
+PATIENT = "patient id|patient|mrn|record id|id|subjid"
+ADMISSION_DATE = (
+    "admission date|date of admission|admitted|fecha de ingreso|aufnahmedatum|hostdat|pres_date"
+)
+DEATH = "died|death|dead|deceased|mortality|falleció|muerte|verstorben|outcome|dsterm|outco_outcome"
+
+_OUTCOME = "In ISARIC's forms 1 is discharged alive and 4 is died; 2 and 3 do not mean survival."
+_SEX = "In ISARIC's forms 1 is male and 2 is female."
+_UNIT = "ISARIC records the unit for each patient, and its two forms code it oppositely."
+# What to check against the site's own data dictionary.
+HINTS = {
+    "dsterm": _OUTCOME,
+    "outco_outcome": _OUTCOME,
+    "demog_sex": _SEX,
+    "oxy_vsorresu": "In ISARIC's forms 1 is room air and 2 is oxygen.",
+}
+UNIT_NOT_IN_NAME = dict.fromkeys(
+    ["temp_vsorres", "vital_highesttem", "daily_bun_lborres", "labs_ureanitro", "daily_crp_lborres",
+     "labs_crp", "daily_lymp_lborres", "labs_lymphocyte"], _UNIT
+)  # fmt: skip
