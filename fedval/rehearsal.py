@@ -95,7 +95,7 @@ class Rehearsal:
         seconds = time.perf_counter() - start
         status = coordinator.wait(run_id, timeout=0)
         if status.state != "done":
-            raise FedvalError(f"The run {status.state}: {status.reason}")
+            raise FedvalError(f"The run did not finish: {status.reason}")
         result = coordinator.result(run_id)
         agents = {
             name: {

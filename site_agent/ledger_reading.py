@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from fedval_core.report.spreadsheet import csv_text
 
 from fedval_core.protocol.messages import FAILURES
 from fedval_core.protocol.queries import SITE_MEASURES
+from fedval_core.report.spreadsheet import csv_text
 from site_agent import ledger
 from site_agent.home import Home
 from site_agent.ledger import Entry, Released
@@ -115,7 +115,7 @@ def _column(column: Any) -> str:
         return f"{column['function'].replace('_', ' ')} of {_column(column['of'])}"
     if "key" in column:
         return f"a value given for each cell of {_column(column['key']['column'])}"
-    return f"a weighted sum of {', '.join(column['columns'])}"
+    return f"a weighted sum of {', '.join(map(_column, column['columns']))}"
 
 
 def _axes(query: dict[str, Any], shape: tuple[int, ...]) -> list[list[str]]:

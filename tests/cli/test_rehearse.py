@@ -1,0 +1,132 @@
+import csv
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+
+import pandas as pd
+import pytest
+import urllib3
+from sklearn.metrics import roc_auc_score
+
+from fedval.rehearsal import Rehearsal
+from fedval_core.errors import FedvalError
+from fedval_core.study.study import load_study
+from tests.support.databases import redis_url, scratch_postgresql
+from tests.support.scripted_coordinator import STUDY, patients
+
+FEDVAL = [sys.executable, "-P", "-m", "fedval"]
+EVERYONE = pd.concat([patients(seed=seed) for seed in range(3)]).query("age >= 18")
+
+
+@pytest.fixture
+def sites(tmp_path, monkeypatch):
+    for name in ("FEDVAL_DATABASE_URL", "FEDVAL_BROKER_URL"):
+        monkeypatch.delenv(name, raising=False)
+    paths = {name: tmp_path / f"{at}.csv" for at, name in enumerate(["a", "São José/2", "100%"])}
+    for seed, path in enumerate(paths.values()):
+        patients(seed=seed).to_csv(path, index=False)
+    return paths
+
+
+@contextmanager
+def started(folder, *arguments):
+    """The command's process. Its output ends only when all that it started has ended too."""
+    (scratch := folder / "scratch").mkdir()
+    with subprocess.Popen(
+        [*FEDVAL, *arguments], cwd=folder, env=os.environ | {"TMPDIR": str(scratch)},
+        stdout=subprocess.PIPE, stderr=subprocess.STDOUT, encoding="utf-8", start_new_session=True,
+    ) as process:  # fmt: skip
+        try:
+            yield process
+        finally:
+            process.kill()
+    assert not list(scratch.glob("*/site-*"))
+
+
+def rehearse(folder, sites):
+    (folder / "study.toml").write_text(STUDY)
+    options = [f"--site={name}={path}" for name, path in sites.items()]
+    return started(folder, "rehearse", "study.toml", *options, "--out", "out")
+
+
+def test_a_rehearsal_gives_the_pooled_answer(tmp_path, sites):
+    for stray in ("server", "site_agent", "pandas"):
+        (tmp_path / f"{stray}.py").write_text("raise SystemExit('shadowed')")
+    with rehearse(tmp_path, sites) as process:
+        said = process.communicate(timeout=120)[0]
+    assert process.returncode == 0, said
+    with (tmp_path / "out/estimates.csv").open(encoding="utf-8-sig") as file:
+        found = {(row["subset"], row["measure"]): row["estimate"] for row in csv.DictReader(file)}
+    assert float(found["all", "events"]) == EVERYONE.died.sum()
+    auc = roc_auc_score(EVERYONE.died, (0.04 * EVERYONE.age + 0.1 * EVERYONE.urea).round(9))
+    assert float(found["all", "auc"]) == pytest.approx(auc, abs=2e-3)
+    run = json.loads((tmp_path / "out/run.json").read_text())
+    assert (run["min_group"], list(run["agents"])) == (5, list(sites))
+    assert min(run["rounds"], run["seconds"], *run["agents"]["a"].values()) > 0
+
+
+def test_a_bad_file_gives_the_readers_message(tmp_path, sites):
+    patients().assign(died="perhaps").to_csv(sites["100%"], index=False)
+    with rehearse(tmp_path, sites) as process:
+        said = process.communicate(timeout=120)[0]
+    assert process.returncode == 1
+    assert re.search(r"Site 100%: .*2\.csv.*perhaps", said, re.S)
+    assert "Traceback" not in said
+
+
+def test_rehearsals_share_a_database_and_pool_in_a_worker(tmp_path, sites, monkeypatch):
+    monkeypatch.setenv("FEDVAL_BROKER_URL", redis_url())
+    with scratch_postgresql() as url:
+        monkeypatch.setenv("FEDVAL_DATABASE_URL", url)
+        for _ in range(2):
+            with Rehearsal(load_study(STUDY), sites, out=tmp_path) as rehearsal:
+                outcome = rehearsal.run()
+            assert outcome.result.estimate("simple", "n").estimate == len(EVERYONE)
+            assert re.search(f"Pooled.*{outcome.run['run']}", (tmp_path / "worker.log").read_text())
+
+
+def test_runs_can_be_repeated_and_a_dead_site_is_named(sites):
+    with Rehearsal(load_study(STUDY + "[imputation]\nsets = 2"), sites) as rehearsal:
+        first, second = rehearsal.run(), rehearsal.run()
+        assert first.result.estimates == second.result.estimates
+        assert len({process.pid for process in rehearsal.processes.values()}) == 3
+        rehearsal.processes["a"].kill()
+        with pytest.raises(FedvalError, match="site a stopped"):
+            rehearsal.run()
+    assert not any(process.is_alive() for process in rehearsal.processes.values())
+    assert not any(home.exists() for home in rehearsal.homes.values())
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+@pytest.mark.parametrize("how", ["SIGINT", "SIGTERM", "SIGKILL"])
+def test_nothing_outlives_an_interrupted_rehearsal(tmp_path, sites, how):
+    with rehearse(tmp_path, sites) as process:
+        while process.poll() is None and not list(tmp_path.glob("scratch/*/site-3/snapshots/*")):
+            time.sleep(0.005)
+        # Ctrl-C reaches the whole group, and kill only the one process.
+        (os.killpg if how == "SIGINT" else os.kill)(process.pid, getattr(signal, how))
+        said = process.communicate(timeout=60)[0]
+    assert process.returncode != 0
+    assert "Traceback" not in said
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+def test_the_demo_serves_its_run(tmp_path):
+    with started(tmp_path, "demo", "--serve") as process:
+        said = ""
+        while "Ctrl-C" not in said and (line := process.stdout.readline()):
+            said += line
+        assert "synthetic data" in said
+        url, token = re.search(r"is at (\S+).*API token +(\S+)", said, re.S).groups()
+        runs = urllib3.request(
+            "GET", f"{url}/api/runs", headers={"Authorization": f"Bearer {token}"}
+        )
+        os.killpg(process.pid, signal.SIGINT)
+        process.communicate(timeout=60)
+    assert process.returncode == 0
+    assert json.loads((tmp_path / "fedval-demo/run.json").read_text())["run"] in runs.data.decode()
