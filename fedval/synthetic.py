@@ -153,7 +153,7 @@ def _people(rng: np.random.Generator, rows: int, older: float) -> dict[str, Arra
     return {
         "age": age,
         "sex": chance(0.583).astype(np.int8),
-        "comorbidities": np.sum([has[name] for name in _CONDITIONS], axis=0, dtype=np.int8),
+        "comorbidities": np.stack([has[name] for name in _CONDITIONS]).sum(axis=0, dtype=np.int8),
         **has,
         "heart_failure": has["chronic_cardiac_disease"] & chance(0.6),
         "renal_disease": has["chronic_renal_disease"] | chance(0.01),

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from fedval.files import read_text
 from fedval_core.errors import StudyError
 from fedval_core.models.catalogue import builtin_model, builtin_names, builtin_text
 from fedval_core.models.description import KINDS, facts, formula, one_line, percent
@@ -136,10 +137,9 @@ def _read(reference: str) -> Model:
     path = Path(reference)
     if reference in builtin_names() or not (path.suffix or path.exists() or len(path.parts) > 1):
         return builtin_model(reference)
+    text = read_text(path)
     try:
-        return load_model(path.read_text(encoding="utf-8-sig"))
-    except UnicodeDecodeError:
-        raise StudyError(f"{path}: a model file is text. Save it as UTF-8.") from None
+        return load_model(text)
     except StudyError as error:
         raise StudyError(printable(f"{path}: {one_line(str(error))}")) from None
 
