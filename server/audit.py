@@ -5,12 +5,13 @@ without changing every later hash. Agents keep the heads that they were shown.
 """
 
 import json
+from collections.abc import Iterable
 from typing import Any
 
 from sqlalchemy import insert, select
 from sqlalchemy.orm import Session
 
-from server.tables import AuditEvent, now
+from server.tables import AuditEvent, Performance, now
 from server.tokens import digest
 
 GENESIS = "0" * 64
@@ -30,6 +31,20 @@ def event_hash(
     previous: str, *, sequence: int, time: str, actor: str, action: str, subject: str, details: str
 ) -> str:
     return digest(json.dumps([previous, sequence, time, actor, action, subject, details]))
+
+
+def headlines_digest(rows: Iterable[Performance]) -> str:
+    """Of a run's headline figures, which histories show without opening its result."""
+    figures = "n events auc auc_low auc_high oe_ratio oe_ratio_low oe_ratio_high"
+
+    def exact(value: float | None) -> str | None:
+        return None if value is None else (float(value) + 0.0).hex()
+
+    listed = {
+        row.model: [row.title, *(exact(getattr(row, name)) for name in figures.split())]
+        for row in rows
+    }
+    return digest(json.dumps(listed, sort_keys=True))
 
 
 def record(session: Session, actor: str, action: str, subject: str, /, **details: Any) -> None:
