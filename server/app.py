@@ -6,7 +6,7 @@ from flask import Flask, Response, jsonify
 from werkzeug.exceptions import HTTPException
 
 from fedval_core.errors import FedvalError
-from server import agent_api, api
+from server import agent_api, api, monitoring
 from server.database import Database
 from server.errors import UnavailableError
 from server.settings import Settings
@@ -23,6 +23,7 @@ def create_app(settings: Settings, database: Database) -> Flask:
     app.extensions |= {"settings": settings, "database": database, "tasks": Tasks(database)}
     app.register_error_handler(FedvalError, _refusal)
     app.register_error_handler(HTTPException, _http_error)
+    app.register_blueprint(monitoring.blueprint)
     app.register_blueprint(agent_api.blueprint)
     app.register_blueprint(api.blueprint)
     return app

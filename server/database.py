@@ -30,6 +30,7 @@ LOCK_SECONDS = 30
 # The net under lost signals, and under processes that share a SQLite file and cannot signal.
 RECHECK_SECONDS = 5.0
 MAX_WATCHERS = 8
+DISK_FULL = "The coordinator's disk is full, or cannot be written to."
 
 _CHANNEL = "fedval"
 _NOTIFY = text(f"SELECT pg_notify('{_CHANNEL}', :payload)")
@@ -59,6 +60,8 @@ class Database:
         # Called with a run's id after a commit that leaves it ready to pool. It must not block.
         self.wake: Callable[[str], None] = lambda run_id: None
         self.closing = threading.Event()
+        # Whether the latest write found no room. It cannot be stored, for that very reason.
+        self.disk_full = False
         # Queueing here keeps waiting writers off the pool, and off SQLite's sleep-and-retry.
         self._turn = threading.Lock()
         self._origin = secrets.token_hex(8)
@@ -74,6 +77,7 @@ class Database:
         """One consistent view, which blocks no writer. Nothing is committed."""
         with self.connect() as connection, Session(connection) as session:
             connection.exec_driver_sql(_BEGIN_READ[self.dialect])
+            session.info["disk_full"] = self.disk_full
             yield session
 
     @contextmanager
@@ -92,6 +96,10 @@ class Database:
                         payload = " ".join([self._origin, *keys[start : start + _KEYS_PER_NOTIFY]])
                         connection.execute(_NOTIFY, {"payload": payload})
                 connection.commit()
+            self.disk_full = False
+        except DiskFullError:
+            self.disk_full = True
+            raise
         finally:
             self._turn.release()
         self.signals.send(keys)
@@ -217,6 +225,7 @@ def _translated_errors() -> Iterator[None]:
         if not (isinstance(error, exc.OperationalError) or error.connection_invalidated):
             raise
         code = getattr(error.orig, "sqlite_errorname", None) or getattr(error.orig, "sqlstate", "")
-        if code in ("SQLITE_FULL", "53100"):
-            raise DiskFullError("The coordinator's disk is full.") from error.orig
+        # SQLite reports a spent quota as a failed write.
+        if code in ("SQLITE_FULL", "SQLITE_IOERR_WRITE", "53100"):
+            raise DiskFullError(DISK_FULL) from error.orig
         raise UnavailableError("The coordinator cannot use its database.") from error.orig

@@ -4,6 +4,7 @@
 computes outside any transaction, and stores only if the run is still where it found it.
 """
 
+import gc
 import logging
 import threading
 import time
@@ -13,14 +14,14 @@ from functools import partial
 from importlib.metadata import version
 from typing import Any
 
-from fedval_core.analysis.run import Replay
-from sqlalchemy import select, update
+from sqlalchemy import bindparam, insert, select, update
 from sqlalchemy.orm import Session
 
+from fedval_core.analysis.run import Replay
 from fedval_core.errors import FedvalError
 from fedval_core.protocol.masking import answer_size, unmask
 from fedval_core.protocol.queries import MAX_ROUNDS, Roster, Round, Sums
-from fedval_core.results import Result
+from fedval_core.results import Estimate, Note, Result, Table, Update
 from fedval_core.study.study import Study
 from server import audit, registry, runs, states, studies, tables, transcript
 from server.database import Database
@@ -32,6 +33,16 @@ log = logging.getLogger("fedval.pooling")
 
 SOFTWARE = version("fedval")
 _KEPT_REPLAYS = 64
+
+# Built once: every site waits while these run.
+_RUN = select(Run.state, Run.round, Run.software, Run.study_id).where(Run.id == bindparam("run"))
+_ANSWERS = (
+    select(Participant.answer)
+    .where(Participant.run_id == bindparam("run"))
+    .order_by(Participant.position)
+)
+_POOLED = update(tables.Round).filter_by(run_id=bindparam("run"), number=bindparam("round"))
+_ASKED = insert(tables.Round)
 
 
 @dataclass(frozen=True)
@@ -49,6 +60,10 @@ class Pooler:
         self._lock = threading.Lock()
         self._kept: OrderedDict[str, _Analysis] = OrderedDict()
         self._busy: dict[str, bool] = {}  # by run: was it woken again meanwhile?
+        # Pay now for what the first run would otherwise wait for.
+        for stored in (Estimate, Note, Result, Table, Update):
+            stored.model_rebuild()
+        gc.freeze()  # a full collection of the imported modules takes a tenth of a second
 
     def advance(self, run_id: str) -> None:
         with self._lock:
@@ -85,7 +100,7 @@ class Pooler:
     def _advance(self, run_id: str) -> None:
         started = time.perf_counter()
         with self._database.read() as session:
-            run = session.get(Run, run_id)
+            run = session.connection().execute(_RUN, {"run": run_id}).first()
             if run is None or run.state != "pooling":
                 return
             number = run.round
@@ -104,8 +119,7 @@ class Pooler:
                 roster = transcript.roster(session, run_id)
             fed = kept.replay.rounds if kept else 0
             missed = transcript.pooled_sums(session, run_id, after=fed) if fed < number - 1 else []
-            answers = select(Participant.answer).filter_by(run_id=run_id)
-            payloads = session.scalars(answers.order_by(Participant.position)).all()
+            payloads = session.connection().scalars(_ANSWERS, {"run": run_id}).all()
 
         analysis = kept or _Analysis(study, roster, Replay(study, roster))
         for earlier in missed:
@@ -167,8 +181,8 @@ def _store_sums(session: Session, run: Run, roster: Roster, packed: bytes | None
             min_group=roster.min_group, absent=absent, software=SOFTWARE,
         )  # fmt: skip
         return
-    pooled = update(tables.Round).filter_by(run_id=run.id, number=run.round)
-    session.connection().execute(pooled.values(sums=packed, pooled_at=now()))
+    pooled = {"run": run.id, "round": run.round, "sums": packed, "pooled_at": now()}
+    session.connection().execute(_POOLED, pooled)
     states.discard_answers(session, run.id)
     audit.record(
         session, audit.COORDINATOR, "run.pooled", run.id, round=run.round, digest=digest(packed)
@@ -178,7 +192,7 @@ def _store_sums(session: Session, run: Run, roster: Roster, packed: bytes | None
 def _ask(session: Session, run: Run, *, text: str, size: int) -> None:
     states.move(session, run, "collecting")
     run.round, run.answer_size = run.round + 1, size
-    session.add(tables.Round(run_id=run.id, number=run.round, text=text))
+    session.connection().execute(_ASKED, {"run_id": run.id, "number": run.round, "text": text})
 
 
 def _finish(
@@ -186,10 +200,9 @@ def _finish(
 ) -> None:
     states.move(session, run, "done")
     session.add(tables.Result(run_id=run.id, text=text))
-    session.add_all(
-        Performance(run_id=run.id, model=name, title=each.model.title, **_headlines(result, name))
-        for name, each in study.models.items()
-    )
+    for name, used in study.models.items():
+        title = used.model.title.replace("\0", "")  # which PostgreSQL cannot store
+        session.add(Performance(run_id=run.id, model=name, title=title, **_headlines(result, name)))
     audit.record(
         session, audit.COORDINATOR, "run.finished", run.id, rounds=run.round, digest=digest(text)
     )

@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 
 from fedval_core.results import Result
 from server import audit, states, studies, tables
-from server.database import Database
+from server.database import DISK_FULL, Database
 from server.errors import ConflictError, NotFoundError
 from server.schemas import DEADLINE_DAYS, ParticipantStatus, RunStatus, RunSummary
 from server.tables import Member, Participant, Run, Study, now
@@ -84,7 +84,10 @@ def status(session: Session, run_id: str) -> RunStatus:
         for member, replied in roster
     ]
     summary = _summary(run, studies.get(session, run.study_id))
-    return RunStatus(**summary, sites=sites, waiting_for=_waiting_for(run, sites))
+    waiting_for = _waiting_for(run, sites)
+    if waiting_for and session.info.get("disk_full"):
+        waiting_for = f"{DISK_FULL} The run goes on once there is room."
+    return RunStatus(**summary, sites=sites, waiting_for=waiting_for)
 
 
 def wait(database: Database, run_id: str, seconds: float) -> RunStatus:
@@ -147,12 +150,16 @@ def _waiting_for(run: Run, sites: Sequence[ParticipantStatus]) -> str:
         slow = now() - run.changed_at > _SLOW_POOLING
         hint = f" It has been ready since {_minute(run.changed_at)}: is a worker running?"
         return f"Waiting for the coordinator to {work}.{hint if slow else ''}"
-    names = [_named(site) for site in sites if site.awaited]
+    awaited = [site for site in sites if site.awaited]
+    act = f"answer round {run.round}" if run.round else "join the run"
+    # A steward whose data have changed reviews the study again before joining.
+    if not run.round and (unapproved := [each for each in awaited if each.decision != "approved"]):
+        awaited, act = unapproved, "approve the study"
+    names = [_named(site) for site in awaited]
     if len(names) > _NAMED_SITES + 1:
         names[_NAMED_SITES:] = [f"{len(names) - _NAMED_SITES} more sites"]
     who = " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
-    act = {"approving": "approve the study", "joining": "join the run"}
-    return f"Waiting for {who} to {act.get(run.state, f'answer round {run.round}')}."
+    return f"Waiting for {who} to {act}."
 
 
 def _named(site: ParticipantStatus) -> str:

@@ -26,6 +26,7 @@ class Settings(BaseSettings):
     max_request_mb: Annotated[int, Field(ge=1, le=1024)] = 64
 
     sweep_seconds: Annotated[float, Field(gt=0, le=3600)] = 5
+    metrics_token: Annotated[str, Field(pattern=r"^([!-~]{16,})?$", repr=False)] = ""
     log_format: Literal["text", "json"] = "text"
 
     @property

@@ -2,7 +2,7 @@
 
 from typing import Literal, TypeAlias
 
-from sqlalchemy import select, update
+from sqlalchemy import bindparam, select, update
 from sqlalchemy.orm import Session
 
 from server import audit
@@ -26,6 +26,9 @@ NEXT_STATES: dict[str, set[State]] = {
 UNDER_WAY = tuple(state for state, following in NEXT_STATES.items() if following)
 OVER = tuple(state for state, following in NEXT_STATES.items() if not following)
 
+_SITES = select(Participant.site_id).where(Participant.run_id == bindparam("run"))
+_DISCARD = update(Participant).where(Participant.run_id == bindparam("run")).values(answer=None)
+
 
 def site_key(site_id: int) -> str:
     """What a site's long-poll waits on."""
@@ -39,15 +42,14 @@ def move(session: Session, run: Run, state: State) -> None:
     if state == "pooling":
         wake(session, run.id)
         return
-    site_ids = session.scalars(select(Participant.site_id).where(Participant.run_id == run.id))
+    site_ids = session.connection().scalars(_SITES, {"run": run.id})
     keys = [site_key(site_id) for site_id in site_ids]
     run.pending = 0 if state in OVER else len(keys)
     signal(session, *keys, *([run.id] if state in OVER else []))
 
 
 def discard_answers(session: Session, run_id: str) -> None:
-    discard = update(Participant).where(Participant.run_id == run_id).values(answer=None)
-    session.connection().execute(discard)
+    session.connection().execute(_DISCARD, {"run": run_id})
 
 
 def end(
@@ -62,6 +64,6 @@ def end(
     if run.state in OVER:
         return
     move(session, run, state)
-    run.reason = reason[:2000]  # the most that the protocol carries
+    run.reason = reason.replace("\0", "")[:2000]  # as much as the protocol carries
     discard_answers(session, run.id)
     audit.record(session, actor, f"run.{state}", run.id, reason=run.reason, round=run.round)

@@ -51,6 +51,7 @@ def _agenda_query() -> Executable:
 
 
 _AGENDA = _agenda_query()
+_ASKED = select(Round.text).filter_by(run_id=bindparam("run"), number=bindparam("round"))
 
 
 class Tasks:
@@ -96,9 +97,8 @@ class Tasks:
             elif due.state == "joining":
                 task = Start(run=due.id, study=session.get_one(Run, due.id).study_id)
             elif due.state == "collecting":
-                asked = select(Round.text).filter_by(run_id=due.id, number=due.number)
                 joins = transcript.joins(session, due.id) if due.number == 1 else {}
-                text = session.scalars(asked).one()
+                text = session.scalars(_ASKED, {"run": due.id, "round": due.number}).one()
                 task = Question(run=due.id, number=due.number, round=text, joins=joins)
             else:
                 reason = session.get_one(Run, due.id).reason

@@ -1,5 +1,6 @@
 """Creates the database's tables, and keeps releases from using a schema that is not theirs."""
 
+from functools import cache
 from importlib import resources
 
 from alembic import command
@@ -21,6 +22,7 @@ def alembic_config(connection: Connection | None = None) -> Config:
     return config
 
 
+@cache
 def revisions() -> list[str]:
     """Those that this release knows, newest first."""
     scripts = ScriptDirectory.from_config(alembic_config())

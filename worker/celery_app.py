@@ -21,8 +21,11 @@ POOL_ROUND = "fedval.pool_round"
 
 
 def create_celery(settings: Settings) -> Celery:
-    celery = Celery("fedval", broker=settings.broker_url, set_as_current=False)
+    celery = Celery("fedval", set_as_current=False)
     celery.conf.update(
+        # Unlike broker_url, these are not overridden by another program's CELERY_BROKER_URL.
+        broker_read_url=settings.broker_url,
+        broker_write_url=settings.broker_url,
         task_default_queue=settings.queue,
         accept_content=["json"],
         task_ignore_result=True,

@@ -1,5 +1,8 @@
 """fedval server"""
 
+from contextlib import closing
+from pathlib import Path
+
 import click
 
 
@@ -57,3 +60,32 @@ def migrate() -> None:
     database = open_database(load_settings())
     upgrades.migrate(database)
     click.echo(f"The database has schema {upgrades.revision(database)}.")
+
+
+@command.command()
+@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+def backup(file: Path) -> None:
+    """Copy the database to a new FILE. The coordinator may keep running."""
+    from server.backup import back_up
+    from server.database import open_database
+    from server.settings import load_settings
+
+    events = back_up(open_database(load_settings()), file)
+    click.echo(f"Wrote {file}, with {events:,} audit events. Guard it as you do the database.")
+
+
+@command.command()
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+def restore(file: Path) -> None:
+    """Fill a new, empty database from a backup. Runs that were under way in it are ended."""
+    import getpass
+
+    from server.backup import restore
+    from server.database import open_database
+    from server.settings import load_settings
+
+    with closing(open_database(load_settings())) as database:
+        ended = restore(file, database, actor=f"console:{getpass.getuser()}")
+    click.echo(f"Restored {file}. Revoke again any site, user or token revoked since it was made.")
+    for run_id in ended:
+        click.echo(f"{run_id} was under way then, and has been ended.")
