@@ -27,10 +27,19 @@ if TYPE_CHECKING:
     from fedval_core.study.study import Study
 
 # Imported once, then shared by every site's process.
-_PRELOAD = ["fedval.cli", "fedval.rehearsal", "fedval.rehearsal_site", "pandas", "pyarrow.csv"]
+_PRELOAD = [
+    "fedval.cli",
+    "fedval.rehearsal",
+    "fedval.rehearsal_site",
+    "pandas",
+    "site_agent.data.arrow",
+    "site_agent.data.delimited",
+    "cryptography.hazmat.backends.openssl",
+]
 # Without a safe path, a stray module in the working directory would shadow one of ours.
 _ENVIRONMENT = {"PYTHONSAFEPATH": "1", "OPENBLAS_NUM_THREADS": "1"}
 _WATCH_SECONDS = 0.2
+_DESCRIPTORS = 4096
 
 
 @dataclass(frozen=True)
@@ -157,7 +166,7 @@ class Rehearsal:
         """One from each site. The first error is raised as it comes."""
         replies, due = {}, {pipe: name for name, pipe in self._pipes.items()}
         while due:
-            ready = wait(list(due))
+            ready = wait(list(due)[:60])  # as many as Windows can wait for
             for pipe in [pipe for pipe in due if pipe in ready]:
                 name = due.pop(pipe)
                 try:
@@ -178,8 +187,14 @@ class Rehearsal:
 def start_forkserver() -> None:
     """Begin the sites' imports in the background. The sooner, the better."""
     if sys.platform != "win32":
+        import resource
         from multiprocessing import forkserver
 
+        # Each site costs this process five descriptors, and the usual limit is 256 or 1,024.
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = _DESCRIPTORS if hard == resource.RLIM_INFINITY else min(_DESCRIPTORS, hard)
+        if 0 <= soft < wanted:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
         forkserver.set_forkserver_preload(_PRELOAD)
         with _environment():
             forkserver.ensure_running()

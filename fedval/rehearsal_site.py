@@ -42,6 +42,7 @@ class _Site:
             steward.refresh()
         steward.approve(steward.review(study_id, data=self.data))
         steward.policy.tell()
+        steward.policy.connection.close()
         gc.freeze()
 
     def usage(self) -> tuple[int, int, int | None]:

@@ -64,10 +64,11 @@ class Agent:
                 if said:
                     log.info("Connected again.")
                 said = ""
-            except (FedvalError, OSError, sqlite3.Error) as error:
-                if str(error) != said:
-                    log.warning("%s Trying again until it works.", printable(str(error)))
-                said = str(error) or "error"
+            except Exception as error:
+                if repr(error) != said:
+                    trace = not isinstance(error, FedvalError | OSError | sqlite3.Error)
+                    log.warning("%s Trying again.", printable(str(error)), exc_info=trace)
+                said = repr(error)
                 self._back_off()
 
     def once(self, *, linger: float = 0) -> None:
@@ -161,7 +162,7 @@ class Agent:
         except AgentError:
             raise  # A slip in the settings can be put right, so the run waits.
         except Exception as error:
-            self._fail(task.run, error)
+            self._fail(task.run, error, study=task.study if isinstance(task, wire.Start) else "")
 
     def _join(self, start: wire.Start) -> None:
         try:
@@ -172,14 +173,14 @@ class Agent:
             self.steward.apply_rules(start.study)
             self.policy.join(start)
 
-    def _fail(self, run: str, error: Exception) -> None:
+    def _fail(self, run: str, error: Exception, *, study: str = "") -> None:
         code = failure_code(error)
         cause = str(error) if isinstance(error, FedvalError) else repr(error)
         trace = error if code == "internal" else None
         log.error("Run %s stops here (%s): %s", run, code, printable(cause), exc_info=trace)
         variable = error.variable if isinstance(error, DataError) else None
         try:
-            self.policy.fail(run, code, variable=variable, cause=cause)
+            self.policy.fail(run, code, study=study, variable=variable, cause=cause)
         except sqlite3.Error as second:
             if not is_disk_full(second):
                 raise

@@ -41,11 +41,9 @@ def enrol(
             new = home.one("SELECT * FROM identities WHERE invitation = ?", name)
         if new["site"] and new_key:
             raise AgentError("This invitation is used. A new key needs a new invitation.")
-        public = Ed25519PrivateKey.from_private_bytes(new["private_key"]).public_key()
+        public = Identity("", new["private_key"], new["token"]).public_key
         site = policy.enrol(
-            Enrolment(
-                invitation=invitation, identity_key=public.public_bytes_raw(), token=new["token"]
-            )
+            Enrolment(invitation=invitation, identity_key=public, token=new["token"])
         )
         write_settings(folder, settings)
         with home.transaction():

@@ -46,6 +46,7 @@ _MIGRATIONS = (
         footprint TEXT,
         awaits_run INTEGER NOT NULL DEFAULT 0
     );
+    CREATE INDEX untold_studies ON studies (untold) WHERE untold IS NOT NULL;
     CREATE TABLE runs (
         id TEXT PRIMARY KEY,
         state TEXT NOT NULL,
@@ -96,8 +97,12 @@ class AgentError(FedvalError):
 @dataclass(frozen=True)
 class Identity:
     site: str
-    key: Ed25519PrivateKey = field(repr=False)
+    private_key: bytes = field(repr=False)
     token: str = field(repr=False)
+
+    @property
+    def key(self) -> Ed25519PrivateKey:
+        return Ed25519PrivateKey.from_private_bytes(self.private_key)
 
     @property
     def public_key(self) -> bytes:
@@ -194,8 +199,7 @@ class Home:
         row = self.one("SELECT * FROM identities WHERE site IS NOT NULL")
         if row is None:
             raise AgentError("This site is not enrolled. Run `fedval agent enrol`.")
-        key = Ed25519PrivateKey.from_private_bytes(row["private_key"])
-        return Identity(row["site"], key, row["token"])
+        return Identity(row["site"], row["private_key"], row["token"])
 
     def erase_deleted(self) -> None:
         """Deleted keys stay in the write-ahead log until it is emptied."""

@@ -19,6 +19,7 @@ message can miss the ledger: the code that says the disk is full.
 import hashlib
 from sqlite3 import Row
 from typing import Literal
+from urllib.parse import quote
 
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
@@ -132,7 +133,7 @@ class Policy:
             raise UntrustedError("state_lost", f"The run began under {run['software']}.")
         number, working = question.number, self.runs.working.get(question.run)
         if working is None or run["joins"] != working.joins:
-            offer = offer_of(self.runs.study(run["study"]))
+            offer = offer_of(self.home.one("SELECT offer FROM studies WHERE id = ?", run["study"]))
             joins = JOINS.validate_json(run["joins"]) if run["joins"] else question.joins
             check_joins(offer, question.run, joins)
             if joins[self.home.identity().site].model_dump_json() != run["own_join"]:
@@ -169,8 +170,10 @@ class Policy:
             raise StrandedError
         return run
 
-    def fail(self, run: str, code: str, *, variable: str | None = None, cause: str) -> None:
+    def fail(self, run: str, code: str, *, study: str, variable: str | None, cause: str) -> None:
         """End a run. `cause` stays at the site."""
+        if variable not in self.runs.variables(run, study):
+            variable = None
         with self.home.transaction():
             self._record_failure(run, code, variable, cause)
         self._open_run(run)
@@ -197,7 +200,8 @@ class Policy:
 
     def tell(self, *, patience: float = -1) -> None:
         """Send the decisions that the coordinator may lack."""
-        sql = "SELECT id, state, reason, standing_rule, untold FROM studies WHERE untold LIMIT 100"
+        sql = "SELECT id, state, reason, standing_rule, untold FROM studies"
+        sql += " WHERE untold IS NOT NULL LIMIT 100"
         while self.home.one(sql):
             # Under a lock, so that an older decision cannot overtake a newer one.
             with self.home.lock("decisions", timeout=patience):
@@ -224,4 +228,5 @@ class Policy:
 
     def result(self, run: str) -> Result:
         token = self.home.identity().token
-        return self.connection.request(f"/agent/runs/{run}/result", None, Result, token=token)
+        path = f"/agent/runs/{quote(run, safe='')}/result"
+        return self.connection.request(path, None, Result, token=token)

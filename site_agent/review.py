@@ -22,6 +22,8 @@ def sections(review: Review) -> Iterator[tuple[str, list[str]]]:
         f"Outcome: {study.outcome.text}",
         f"Patients: {' and '.join(f'({each})' for each in study.file.include) or 'all rows'}",
         f"Models: {', '.join(study.models)}",
+        *(f"Outcome for {n}: {m.use.outcome}" for n, m in study.models.items() if m.use.outcome),
+        *(f"For {n}, only: {text}" for n, m in study.models.items() for text in m.use.include),
         *(f"Subgroup {name}: {text}" for name, text in study.file.subgroups.items()),
     ]
     yield f"Study {offer.study}", about

@@ -77,6 +77,14 @@ class Runs:
         sql = "SELECT id FROM runs WHERE state = 'open' AND ? IN ('', study)"
         return [row["id"] for row in self.home.all(sql, study_id)]
 
+    def variables(self, run_id: str, study_id: str) -> list[str]:
+        """Of the run's study. Before the run is joined, only `study_id` says which that is."""
+        run = self.run(run_id)
+        study = self.study(run["study"] if run else study_id)
+        if study is None or study["data_digest"] is None:
+            return []
+        return list(parsed_study(offer_of(study).text).variables)
+
     def approved_columns(self, approval: Row, study: Study, absent: tuple[str, ...]) -> Columns:
         """From the snapshot. Once that is gone, from the export if it is just as it was."""
         digest = approval["data_digest"]
@@ -139,9 +147,10 @@ class Runs:
         # Whoever holds the lock is adding a snapshot that the database does not yet list.
         with suppress(Timeout), self.home.lock("snapshots", timeout=0):
             needed = self.home.all(
-                "SELECT data_digest FROM runs WHERE state = 'open' UNION SELECT data_digest "
-                "FROM studies WHERE state = 'approved' AND awaits_run AND decided_at > ?",
-                (datetime.now(UTC) - days).isoformat(),
+                "SELECT data_digest FROM runs WHERE state = 'open' AND started_at > ? "
+                "UNION SELECT data_digest FROM studies "
+                "WHERE state = 'approved' AND awaits_run AND decided_at > ?",
+                *[(datetime.now(UTC) - days).isoformat()] * 2,
             )
             self.snapshots.keep_only({row["data_digest"] for row in needed})
         self.home.erase_deleted()

@@ -21,26 +21,31 @@ S = TypeVar("S", bound=Section)
 
 
 class Settings(Section):
-    format: Literal[1] = Field(1, description="Of this file.")
+    format: Literal[1] = Field(default=1, description="Of this file.")
     coordinator: str = Field(description="The coordinator's address.")
     ca_file: str = Field(
-        "", description="A certificate authority (PEM) to trust beside those of the system."
+        default="", description="A certificate authority (PEM) to trust beside those of the system."
     )
     proxy: str = Field(
-        "", description='As in "http://proxy:3128". If empty, HTTPS_PROXY or the system\'s applies.'
+        default="",
+        description='As in "http://proxy:3128". If empty, HTTPS_PROXY or the system\'s applies.',
     )
-    data: str = Field("", description="The export or site file, unless an approval names another.")
+    data: str = Field(
+        default="", description="The export or site file, unless an approval names another."
+    )
     min_group: Annotated[int, Field(ge=1, le=1000)] = Field(
-        5, description="Outcomes are counted only in pooled groups of at least this many patients."
+        default=5,
+        description="Outcomes are counted only in pooled groups of at least this many patients.",
     )
     min_sites: Annotated[int, Field(ge=1, le=MAX_SITES)] = Field(
-        3, description="The smallest roster. Of two sites, each can work out the other's numbers."
+        default=3,
+        description="The smallest roster. Of two sites, each can work out the other's numbers.",
     )
     snapshot_days: Annotated[int, Field(ge=1, le=3650)] = Field(
-        90, description="How long an approved copy of the data is kept if no run comes."
+        default=90, description="How long a copy of the data waits for a run to start, or to end."
     )
     lost_state_seconds: Annotated[float, Field(ge=0)] = Field(
-        30, description="How long to leave an unknown run to another copy of this agent."
+        default=30, description="How long to leave an unknown run to another copy of this agent."
     )
 
 

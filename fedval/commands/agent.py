@@ -15,6 +15,7 @@ from site_agent.terminal import printable
 
 if TYPE_CHECKING:
     from site_agent.agent import Agent
+    from site_agent.home import Home
     from site_agent.steward import Review
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -48,6 +49,13 @@ def _agent() -> "Agent":
     from site_agent.agent import Agent
 
     return click.get_current_context().with_resource(Agent(_home()))
+
+
+def _folder() -> "Home":
+    """For reading, which needs neither the settings nor the coordinator."""
+    from site_agent.home import Home
+
+    return click.get_current_context().with_resource(Home(_home()))
 
 
 def _say(line: str = "") -> None:
@@ -236,17 +244,14 @@ def results(run_id: str | None, out: Path | None) -> None:
     """List the finished runs that this site joined, or fetch the pooled result of RUN."""
     from site_agent.status import runs
 
-    agent = _agent()
-    joined = [row for row in runs(agent.home) if row["answered"]]
     if run_id is None:
+        joined = [row for row in runs(_folder()) if row["answered"]]
         done = [(r["id"], r["started_at"], r["title"]) for r in joined if r["state"] == "done"]
         print_table(("Run", "Joined", "Title"), done, empty="No run has finished.")
         return
-    if run_id not in [row["id"] for row in joined]:
-        raise click.ClickException(f"This site took no part in a run '{run_id}'.")
     from fedval.files import print_summary, write_outputs
 
-    result = agent.policy.result(run_id)
+    result = _agent().policy.result(run_id)
     print_summary(result)
     if out:
         write_outputs(result, out, run={"run": run_id, "rounds": result.rounds})
@@ -258,7 +263,7 @@ def heads() -> None:
     """Print, as JSON for an auditor, the audit trail's heads that this site has seen."""
     from site_agent.status import chain_heads
 
-    click.echo(json.dumps(chain_heads(_agent().home), indent=1))
+    click.echo(json.dumps(chain_heads(_folder()), indent=1))
 
 
 @command.group()
@@ -272,7 +277,7 @@ def list_peers() -> None:
     from fedval_core.protocol.messages import fingerprint
     from site_agent.peers import pinned
 
-    rows = [(fingerprint(key), name) for name, key in sorted(pinned(_agent().home).items())]
+    rows = [(fingerprint(key), name) for name, key in sorted(pinned(_folder()).items())]
     print_table(
         ("Fingerprint", "Site"), rows, empty="No key is pinned. Approving a study pins some."
     )
@@ -299,7 +304,7 @@ def list_rules() -> None:
 
     rows = [
         (name, rule.until, *map(", ".join, [rule.requested_by, rule.sites, rule.variables]))
-        for name, rule in read_rules(_agent().home.folder).items()
+        for name, rule in read_rules(_folder().folder).items()
     ]
     print_table(
         ("Rule", "Until", "Asked by", "Sites", "Variables"), rows, empty="No standing rules."
@@ -339,7 +344,7 @@ def list_entries(subject: str) -> None:
     from site_agent.ledger import entries
     from site_agent.ledger_reading import summary
 
-    found = entries(_agent().home, subject=subject)
+    found = entries(_folder(), subject=subject)
     rows = [(each.sequence, each.at, each.kind, each.subject, summary(each)) for each in found]
     print_table(("Entry", "Time", "Kind", "Of", "What"), rows, empty="No entries.")
 
@@ -350,7 +355,7 @@ def show(entry: int) -> None:
     """Show ENTRY, with the unmasked numbers behind an answer."""
     from site_agent.ledger_reading import entry_lines
 
-    click.echo("\n".join(map(printable, entry_lines(_agent().home, entry))))
+    click.echo("\n".join(map(printable, entry_lines(_folder(), entry))))
 
 
 @action(ledger)
@@ -359,7 +364,7 @@ def verify(head: str) -> None:
     """Check that no entry was changed or removed."""
     from site_agent import ledger
 
-    count, last = ledger.verify(_agent().home, head=head.strip().lower())
+    count, last = ledger.verify(_folder(), head=head.strip().lower())
     _say(f"The ledger is intact: {count:,} entries. Keep its last hash somewhere else:")
     _say(last)
 
@@ -370,6 +375,6 @@ def export(folder: Path) -> None:
     """Write the entries and the unmasked numbers to FOLDER."""
     from site_agent import ledger_reading
 
-    ledger_reading.export(_agent().home, folder)
+    ledger_reading.export(_folder(), folder)
     _say(f"Wrote entries.csv, numbers.csv and ledger.jsonl to {folder}.")
     _say("numbers.csv holds this site's small counts. Guard it as you do patient data.")

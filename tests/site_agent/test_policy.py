@@ -6,6 +6,7 @@ import sqlite3
 import stat
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from fedval_core.protocol.messages import Ended, Question, Start
 from fedval_core.protocol.queries import MAX_ROUNDS, Context, Count, Key, Population, Round
 from site_agent import policy, runs
 from site_agent.agent import Agent
+from site_agent.data.errors import DataError
 from tests.support.scripted_coordinator import (
     OTHER_ROUND,
     ROUND,
@@ -350,6 +352,13 @@ def test_an_error_leaves_as_a_code_and_spares_other_runs(site, monkeypatch, erro
     assert said(replies) == [code, "answer"]
     assert "Mrs X" not in replies[0].model_dump_json()
     assert "Mrs X" in site.command("status")
+
+
+@pytest.mark.parametrize(("named", "sent"), [("urea", "urea"), ("MrsX", None)])
+def test_a_failure_names_only_a_variable_of_the_study(site, monkeypatch, named, sent):
+    joins = site.joined(site.approved())
+    monkeypatch.setattr(policy, "checked_answer", Mock(side_effect=DataError("", variable=named)))
+    assert site.ask(1, joins)[0].variable == sent
 
 
 def test_a_full_disk_is_reported_although_it_cannot_be_recorded(site, monkeypatch):
