@@ -108,7 +108,7 @@ def _variables(study: "Study", data: "SiteData") -> Iterator[str]:
                 str(np.datetime64(int(d), "D")) for d in (known.min(), known.max())
             )
         elif variable.type == "identifier":
-            summary = f"{int(known.max()) + 1:,} patients"
+            summary = f"{len(np.unique(known)):,} patients"
         else:
             levels = variable.levels or ("no", "yes")
             counts = np.bincount(known.astype(int), minlength=len(levels))

@@ -28,6 +28,9 @@ def check_bytes(size: int, packed: int) -> None:
 def chunks(stream: IO[bytes], packed: int) -> Iterator[bytes]:
     size = 0
     while chunk := stream.read(CHUNK):
+        # End on a whole character.
+        for _ in range(20):
+            chunk += stream.read(2) if chunk[-1] >= 0x80 else b""
         size += len(chunk)
         check_bytes(size, packed)
         yield chunk

@@ -12,7 +12,11 @@ def from_dictionaries(array: pa.ChunkedArray) -> Column:
     if not chunks:
         return Column([], np.empty(0, np.int32))
     codes = np.concatenate([np.from_dlpack(chunk.indices) for chunk in chunks])
-    return Column(chunks[0].dictionary.to_pylist(), codes)
+    distinct = chunks[0].dictionary
+    del chunks
+    if len(distinct) > 100_000:
+        pa.default_memory_pool().release_unused()
+    return Column(distinct.to_pylist(), codes)
 
 
 def from_arrow(array: pa.ChunkedArray) -> Column:

@@ -16,11 +16,12 @@ from site_agent.data.labels import LabelReader
 from site_agent.data.numbers import NumberReader, comma_numbers, plain_numbers
 from site_agent.data.site_file import Entry
 from site_agent.data.spelling import BLANKS, Spellings, is_blank, is_empty, text_of
-from site_agent.data.table import Table
+from site_agent.data.table import ColumnBuilder, Table
 from site_agent.data.units import UNSTATED, Units, converts, doubt
 
 MAX_BAD_SHARE = 0.1
-_ROUNDED_BY_A_SPREADSHEET = re.compile(r"\d[.,]\d{1,5}e\+\d\d")
+_ROUNDED_BY_A_SPREADSHEET = re.compile(r"\d([.,]\d{1,5})?E\+\d\d")
+_TIDY = re.compile(r"[A-Z0-9/-]+").fullmatch
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -121,19 +122,22 @@ class Coder:
         return values
 
     def _identifiers(self) -> Array:
-        missing = BLANKS | {text_of(each) for each in self.entry.missing}
-        seen: dict[str, int] = {}
-        values = np.full(len(self.column.cells), np.nan)
-        for at, cell in enumerate(self.column.cells):
-            simple = isinstance(cell, str) and cell.isascii() and cell.isalnum()
-            key = cell.lower() if simple else text_of(cell)
-            if not simple and _ROUNDED_BY_A_SPREADSHEET.fullmatch(key):
-                raise CellError(
-                    f"A spreadsheet has rounded the identifier in row {self._row_of(at)}, so "
-                    "different patients may look like one. Export the column as text."
-                )
-            if key not in missing:
-                values[at] = seen.setdefault(key, len(seen))
+        missing = {text_of(each).upper() for each in (*BLANKS, *self.entry.missing)}
+        keys = [
+            cell if type(cell) is str and _TIDY(cell) else text_of(cell).upper()
+            for cell in self.column.cells
+        ]
+        if rounded := next(filter(_ROUNDED_BY_A_SPREADSHEET.fullmatch, keys), None):
+            raise CellError(
+                "A spreadsheet has rounded the identifier in row "
+                f"{self._row_of(keys.index(rounded))}, so different patients may look like one. "
+                "Export the column as text."
+            )
+        if len(set(keys)) == len(keys):
+            values = np.arange(len(keys), dtype=float)
+        else:
+            values = ColumnBuilder().add(keys).column().codes.astype(float)
+        values[[key in missing for key in keys]] = np.nan
         return values
 
     def _missing(self, plain: Array, codes: Sequence[Any]) -> Array:
@@ -278,7 +282,7 @@ class Coder:
             if len(shifted := np.intersect1d(each.rows, self.table.padded)):
                 raise CellError(
                     f"Row {shifted[0]} is not as wide as the header and its value is {each.kind}, "
-                    "so cells may have shifted. Mend the row, or set ragged_rows = true for the file."
+                    "so cells may have shifted. Mend the row, or set ragged_rows = true."
                 )
         values[outside] = np.nan
         return values

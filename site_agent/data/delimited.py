@@ -4,7 +4,7 @@ import csv
 import io
 from codecs import BOM_UTF8
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -19,20 +19,22 @@ from site_agent.data.layout import HEADER_ROWS, Header, find_header, lead_positi
 from site_agent.data.site_file import SiteFile
 from site_agent.data.spelling import is_empty
 from site_agent.data.table import Column, ColumnBuilder, Table, Wanted, check_size, numbered
-from site_agent.data.text import encoding_of
+from site_agent.data.text import as_utf8
 
 SEPARATORS = ",;\t| "
 BLOCK = 1 << 22  # bytes; also the longest row
 
 
-def read_delimited(data: bytes | bytearray, site: SiteFile, wanted: Wanted) -> Table:
-    lines = _count_lines(data)
-    # In UTF-16, the two halves of a Windows line end are counted apart.
-    check_size(lines // (2 if data[:2] in (b"\xff\xfe", b"\xfe\xff") else 1) - HEADER_ROWS)
-    encoding = encoding_of(data, site.encoding)
-    if encoding not in ("utf_8", "ascii"):
-        data = data.decode(encoding).encode()
-        lines = _count_lines(data)
+def read_delimited(chunks: Iterable[bytes], site: SiteFile, wanted: Wanted) -> Table:
+    data, feeds, returns = bytearray(), 0, 0
+    for chunk in as_utf8(chunks, site.encoding):
+        data += chunk
+        codes = np.frombuffer(chunk, np.uint8)
+        feeds += int(np.count_nonzero(codes == ord("\n")))
+        returns += int(np.count_nonzero(codes == ord("\r")))
+        check_size(max(feeds, returns) - HEADER_ROWS)
+    lines = max(feeds, returns)
+    unfinished = not data.endswith((b"\n", b"\r"))
     csv.field_size_limit(max(BLOCK, csv.field_size_limit()))
     head = list(islice(_lines(data[:BLOCK]), 2 * (site.header_row or 0) + 2 * HEADER_ROWS))
     separator, header = _separator_and_header(head, site, wanted)
@@ -49,8 +51,9 @@ def read_delimited(data: bytes | bytearray, site: SiteFile, wanted: Wanted) -> T
     lead = lead_position(header.names) + shape.shift
     body.read({*(at + shape.shift for at in positions), *beyond}, lead)
     check_size(body.rows)
-    if site.quotes and lines - above > body.rows:
+    if site.quotes and lines + unfinished - above > body.rows:
         _check_quotes(data, separator, site, shape.width, header.row)
+    del data
 
     rows = numbered(body.rows, header.row + 2)
     odd = {row: cells for row, cells in body.odd.items() if len(cells) != shape.width}
@@ -70,7 +73,7 @@ def read_delimited(data: bytes | bytearray, site: SiteFile, wanted: Wanted) -> T
         return table
     kept = np.isin(rows[list(odd)], table.rows).tolist()
     ragged = {int(rows[row]): odd[row] for row, patient in zip(odd, kept, strict=True) if patient}
-    cut_off = not data.endswith((b"\n", b"\r")) and int(rows[-1]) in ragged
+    cut_off = unfinished and int(rows[-1]) in ragged
     return _allow_ragged(table, ragged, shape, cut_off=cut_off)
 
 
@@ -120,11 +123,6 @@ def _allow_ragged(
         return table
     warning = f"Taken to end in empty cells, being shorter than the header: {rows_named(short)}."
     return replace(table, padded=np.array(short), warnings=(*table.warnings, warning))
-
-
-def _count_lines(data: bytes | bytearray) -> int:
-    lone_returns = data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else 0
-    return data.count(b"\n") + lone_returns + (not data.endswith((b"\n", b"\r")))
 
 
 def _lines(data: bytes | bytearray) -> Iterator[str]:
@@ -178,18 +176,19 @@ class _Body:
         types = {str(lead): pa.string()}
         types |= {str(at): pa.dictionary(pa.int32(), pa.string()) for at in positions}
         try:
-            self.table = self._parse(types, threads=self.data.size > 2 * BLOCK)
+            self.table = self._parse(types)
         except pa.ArrowInvalid:
             raise DataError(
                 f"A row is longer than {BLOCK >> 20} MB, most likely because a quote is opened "
                 "and never closed. Remove it, or set quotes = false in a site file."
             ) from None
+        del self.data
         self.rows = self.table.num_rows + len(self.odd)
         self.odd_rows = np.fromiter(self.odd, np.int64)
         self.lead_at = lead
         self.lead_cells = self.table.column(str(lead))
 
-    def _parse(self, types: dict[str, pa.DataType], *, threads: bool) -> pa.Table:
+    def _parse(self, types: dict[str, pa.DataType]) -> pa.Table:
         if not self.data.size:
             return pa.Table.from_batches([], pa.schema(types))
         parse = pyarrow.csv.ParseOptions(
@@ -197,20 +196,15 @@ class _Body:
             quote_char='"' if self.site.quotes else False,
             newlines_in_values=True,
             ignore_empty_lines=False,
-            invalid_row_handler=None if threads else self._keep_odd,
+            invalid_row_handler=self._keep_odd,
         )
         names = [str(at) for at in range(self.width)]
-        read = pyarrow.csv.ReadOptions(column_names=names, use_threads=threads, block_size=BLOCK)
+        # Arrow knows an odd row's number only when it reads on one thread.
+        read = pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=BLOCK)
         convert = pyarrow.csv.ConvertOptions(
             column_types=types, include_columns=list(types), check_utf8=False
         )
-        try:
-            return pyarrow.csv.read_csv(pa.BufferReader(self.data), read, parse, convert)
-        except pa.ArrowInvalid:
-            if not threads:
-                raise
-        # Arrow knows an odd row's number only when it reads on one thread.
-        return self._parse(types, threads=False)
+        return pyarrow.csv.read_csv(pa.BufferReader(self.data), read, parse, convert)
 
     def _keep_odd(self, row: pyarrow.csv.InvalidRow) -> str:
         lines = io.StringIO(row.text[:BLOCK], newline="")

@@ -76,12 +76,13 @@ def patient_rows(
     if site.last_row:
         drop |= table.rows > site.last_row
     first = lead_position(table.header)
-    bare = ~drop
-    for at, column in table.columns.items():
-        if at != first and bare.any():
-            bare &= column.where(is_empty)
+    bare = np.flatnonzero(~drop)
+    for at, column in sorted(table.columns.items(), key=lambda item: len(item[1].cells)):
+        if at != first:
+            candidates = column.keep(bare) if len(bare) < len(column.cells) else None
+            bare = bare[candidates.where(is_empty) if candidates else column.where(is_empty)[bare]]
     notes = []
-    for row in np.flatnonzero(bare).tolist():
+    for row in bare.tolist():
         cell = lead(row)
         own = table.columns[first].cell(row) if first in table.columns else None
         if is_empty(cell) and is_empty(own):

@@ -170,8 +170,10 @@ def _decimal_mark(digits: str) -> str:
 
 
 def _plain(cell: Any) -> float:
+    if cell is None or (isinstance(cell, str) and ("," in cell or "_" in cell)):
+        return math.nan
     try:
-        return math.nan if isinstance(cell, str) and "_" in cell else float(cell)
+        return float(cell)
     except (TypeError, ValueError, OverflowError):
         return math.nan
 
@@ -185,6 +187,13 @@ def comma_numbers(cells: Sequence[Any]) -> Array:
 
 def plain_numbers(cells: Sequence[Any]) -> Array:
     """Each cell that is a finite number as a programming language writes it; else NaN."""
-    values = np.fromiter(map(_plain, cells), float, len(cells))
+    values = np.empty(len(cells))
+    for start in range(0, len(cells), 500):
+        part = cells[start : start + 500]
+        try:
+            # Several times quicker, where all the cells are text and all are numbers.
+            values[start : start + 500] = list(map(_plain if "_" in "".join(part) else float, part))
+        except (TypeError, ValueError):
+            values[start : start + 500] = list(map(_plain, part))
     values[np.isinf(values)] = np.nan
     return values

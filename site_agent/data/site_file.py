@@ -9,7 +9,7 @@ from pydantic import Field, StrictInt, field_validator, model_validator
 from fedval_core.errors import StudyError
 from fedval_core.study.documents import MAX_CHARACTERS, Section, read_toml, validate
 from site_agent.data.errors import DataError
-from site_agent.data.text import decode
+from site_agent.data.text import as_utf8
 
 DateOrder: TypeAlias = Literal["dmy", "mdy", "ymd"]
 DecimalMark: TypeAlias = Literal[".", ","]
@@ -106,7 +106,7 @@ class SiteFile(Reading):
 
 def read_site_file(path: Path) -> SiteFile:
     with path.open("rb") as stream:
-        text = decode(stream.read(4 * MAX_CHARACTERS + 4))
+        text = b"".join(as_utf8([stream.read(4 * MAX_CHARACTERS + 4)])).decode("utf-8-sig")
     try:
         site = validate(SiteFile, read_toml(text))
     except StudyError as error:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from typing import Any, Protocol
 
 import numpy as np
@@ -35,7 +36,9 @@ class Column:
         """These rows, without the cells that only other rows had."""
         kept = replace(self, codes=self.codes[rows])
         used = kept.counts() > 0
-        cells = [cell for cell, wanted in zip(self.cells, used.tolist(), strict=True) if wanted]
+        if used.all():
+            return kept
+        cells = list(compress(self.cells, used.tolist()))
         return replace(self, cells=cells, codes=(np.cumsum(used, dtype=np.int32) - 1)[kept.codes])
 
 

@@ -1,11 +1,23 @@
 """Bytes to text."""
 
+import codecs
+from collections.abc import Iterable, Iterator
+
 from charset_normalizer import from_bytes
 
 from site_agent.data.errors import DataError, quoted
 
 
-def encoding_of(data: bytes | bytearray, stated: str | None = None) -> str:
+def as_utf8(chunks: Iterable[bytes], stated: str | None = None) -> Iterator[bytes]:
+    """A chunk at a time, since an export may be gigabytes. Plain ASCII needs no decoding."""
+    decoder = None
+    for chunk in chunks:
+        if decoder is None and (stated or not chunk.isascii()):
+            decoder = codecs.getincrementaldecoder(_encoding(chunk, stated))("replace")
+        yield decoder.decode(chunk).encode(errors="replace") if decoder else chunk
+
+
+def _encoding(data: bytes, stated: str | None) -> str:
     # Left free to choose any code page, the library takes short Spanish files for Urdu.
     candidates = [stated] if stated else ["utf_8", "utf_16", "cp1252"]
     match = from_bytes(data, cp_isolation=candidates, threshold=10, enable_fallback=False).best()
@@ -15,7 +27,3 @@ def encoding_of(data: bytes | bytearray, stated: str | None = None) -> str:
             'Save it as UTF-8, or name its encoding in a site file, as in encoding = "cp1251".'
         )
     return match.encoding
-
-
-def decode(data: bytes) -> str:
-    return data.decode(encoding_of(data)).removeprefix("\ufeff")
