@@ -9,10 +9,11 @@ import logging
 import threading
 import time
 from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import partial
 from importlib.metadata import version
-from typing import Any
 
 from sqlalchemy import bindparam, insert, select, update
 from sqlalchemy.orm import Session
@@ -20,9 +21,9 @@ from sqlalchemy.orm import Session
 from fedval_core.analysis.run import Replay
 from fedval_core.errors import FedvalError
 from fedval_core.protocol.masking import answer_size, unmask
-from fedval_core.protocol.queries import MAX_ROUNDS, Roster, Round, Sums
+from fedval_core.protocol.queries import Roster, Round, Sums
 from fedval_core.results import Estimate, Note, Result, Table, Update
-from fedval_core.study.study import Study
+from fedval_core.study.study import Study, StudyModel
 from server import audit, registry, runs, states, studies, tables, transcript
 from server.database import Database
 from server.errors import DiskFullError, UnavailableError
@@ -32,16 +33,19 @@ from server.tokens import digest
 log = logging.getLogger("fedval.pooling")
 
 SOFTWARE = version("fedval")
+MAX_ATTEMPTS = 20
 _KEPT_REPLAYS = 64
+_LATE = timedelta(seconds=1)
 
 # Built once: every site waits while these run.
-_RUN = select(Run.state, Run.round, Run.software, Run.study_id).where(Run.id == bindparam("run"))
+_RUN = select(Run.__table__).where(Run.id == bindparam("run"))
 _ANSWERS = (
     select(Participant.answer)
     .where(Participant.run_id == bindparam("run"))
     .order_by(Participant.position)
 )
 _POOLED = update(tables.Round).filter_by(run_id=bindparam("run"), number=bindparam("round"))
+_POOLED = _POOLED.returning(tables.Round.text)
 _ASKED = insert(tables.Round)
 
 
@@ -119,8 +123,12 @@ class Pooler:
                 roster = transcript.roster(session, run_id)
             fed = kept.replay.rounds if kept else 0
             missed = transcript.pooled_sums(session, run_id, after=fed) if fed < number - 1 else []
-            payloads = session.connection().scalars(_ANSWERS, {"run": run_id}).all()
+            payloads: Sequence[bytes] = (
+                session.connection().scalars(_ANSWERS, {"run": run_id}).all()
+            )
 
+        if not kept and now() - run.changed_at > _LATE:
+            self._count_attempt(run_id)
         analysis = kept or _Analysis(study, roster, Replay(study, roster))
         for earlier in missed:
             analysis.replay.feed(earlier)
@@ -154,10 +162,19 @@ class Pooler:
         message = "Pooled a round" if number else "Started a run"
         log.info(message, extra={"run": run_id, "round": number, "seconds": seconds})
 
+    def _count_attempt(self, run_id: str) -> None:
+        """A step that kills whoever works on it must not go on killing every restarted process."""
+        with self._database.write() as session:
+            run = runs.get(session, run_id)
+            if run.attempts >= MAX_ATTEMPTS:
+                raise FedvalError(
+                    f"The coordinator stopped {MAX_ATTEMPTS} times while pooling round {run.round}. "
+                    "It may have too little memory for this study."
+                )
+            run.attempts += 1
+
     def _checked_size(self, round_: Round, asked: int) -> int:
         size = answer_size(round_)
-        if asked >= MAX_ROUNDS:
-            raise FedvalError(f"The analysis did not finish within {MAX_ROUNDS} rounds.")
         if size > self._max_answer:
             raise FedvalError(
                 f"Round {asked + 1} needs answers of {size * 4 / 3 / 2**20:.1f} MB. Raise "
@@ -166,7 +183,7 @@ class Pooler:
         return size
 
 
-def _pool(payloads: Any, asked: Round | Result) -> Sums:
+def _pool(payloads: Sequence[bytes], asked: Round | Result) -> Sums:
     if not isinstance(asked, Round):
         raise FedvalError("The stored transcript has more rounds than the analysis asks for.")
     return unmask(payloads, asked)
@@ -182,16 +199,17 @@ def _store_sums(session: Session, run: Run, roster: Roster, packed: bytes | None
         )  # fmt: skip
         return
     pooled = {"run": run.id, "round": run.round, "sums": packed, "pooled_at": now()}
-    session.connection().execute(_POOLED, pooled)
+    asked = session.connection().scalars(_POOLED, pooled).one()
     states.discard_answers(session, run.id)
     audit.record(
-        session, audit.COORDINATOR, "run.pooled", run.id, round=run.round, digest=digest(packed)
-    )
+        session, audit.COORDINATOR, "run.pooled", run.id,
+        round=run.round, queries=digest(asked), digest=digest(packed),
+    )  # fmt: skip
 
 
 def _ask(session: Session, run: Run, *, text: str, size: int) -> None:
     states.move(session, run, "collecting")
-    run.round, run.answer_size = run.round + 1, size
+    run.round, run.answer_size, run.attempts = run.round + 1, size, 0
     session.connection().execute(_ASKED, {"run_id": run.id, "number": run.round, "text": text})
 
 
@@ -200,12 +218,12 @@ def _finish(
 ) -> None:
     states.move(session, run, "done")
     session.add(tables.Result(run_id=run.id, text=text))
-    for name, used in study.models.items():
-        title = used.model.title.replace("\0", "")  # which PostgreSQL cannot store
-        session.add(Performance(run_id=run.id, model=name, title=title, **_headlines(result, name)))
+    headlines = [_headlines(run, used, result) for used in study.models.values()]
+    session.add_all(headlines)
     audit.record(
-        session, audit.COORDINATOR, "run.finished", run.id, rounds=run.round, digest=digest(text)
-    )
+        session, audit.COORDINATOR, "run.finished", run.id,
+        rounds=run.round, digest=digest(text), headlines=audit.headlines_digest(headlines),
+    )  # fmt: skip
     for each, file in zip(result.updates, files, strict=True):
         registry.add_version(
             session, run,
@@ -213,11 +231,12 @@ def _finish(
         )  # fmt: skip
 
 
-def _headlines(result: Result, model: str) -> dict[str, float | None]:
+def _headlines(run: Run, used: StudyModel, result: Result) -> Performance:
     figures = {}
     for measure in ("n", "events", "auc", "oe_ratio"):
-        if row := result.estimate(model, measure):
+        if row := result.estimate(used.name, measure):
             figures[measure] = row.estimate
             if measure in ("auc", "oe_ratio"):
                 figures |= {f"{measure}_low": row.low, f"{measure}_high": row.high}
-    return figures
+    title = used.model.title.replace("\0", "")  # which PostgreSQL cannot store
+    return Performance(run_id=run.id, model=used.name, title=title, **figures)

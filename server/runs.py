@@ -17,6 +17,7 @@ from server.tokens import is_id, new_id
 
 _NAMED_SITES = 5
 _SLOW_POOLING = timedelta(seconds=60)
+_POOLING_GRACE = timedelta(hours=1)
 
 
 def submit(session: Session, study_id: str, *, actor: str, days: float = DEADLINE_DAYS) -> str:
@@ -56,8 +57,10 @@ def cancel(session: Session, run_id: str, *, actor: str, reason: str = "") -> No
 
 
 def end_if_overdue(session: Session, run: Run) -> bool:
-    """Fail a run that is past its deadline and still lacks something from a site."""
-    if run.state not in ("approving", "joining", "collecting") or now() < run.deadline:
+    if run.state in states.OVER or now() < run.deadline:
+        return False
+    # The sites answered in time, so the coordinator gets a while to finish its part.
+    if run.state == "pooling" and now() - run.changed_at < _POOLING_GRACE:
         return False
     states.end(session, run, f"The deadline passed. {status(session, run.id).waiting_for}")
     return True

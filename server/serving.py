@@ -25,7 +25,13 @@ POOLING_THREADS = 4
 class _GrowingDispatcher(ThreadedTaskDispatcher):
     """Adds a thread whenever all are busy, so that long-polls never keep a request waiting."""
 
+    def __init__(self, closing: threading.Event) -> None:
+        super().__init__()
+        self._closing = closing
+
     def add_task(self, task: Any) -> None:
+        if self._closing.is_set():
+            return  # its connection is about to be closed, and the caller will ask again
         with self.lock:
             running = len(self.threads)
             busy = self.active_count + len(self.queue)
@@ -59,7 +65,7 @@ class Server:
         )
         self.app = create_app(settings, database)
         self._sockets: dict[int, Any] = {}
-        self._dispatcher = _GrowingDispatcher()
+        self._dispatcher = _GrowingDispatcher(database.closing)
         self._waitress = self._listen(settings)
         port = getattr(self._waitress, "effective_port", None) or settings.port
         host = f"[{settings.host}]" if ":" in settings.host else settings.host

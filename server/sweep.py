@@ -24,8 +24,8 @@ def sweep(
     with database.connect() as connection:
         under_way = connection.execute(query.where(Run.state.in_(states.UNDER_WAY))).all()
     for run in under_way:
-        if run.state == "pooling":
-            if pool and now() - run.changed_at >= timedelta(seconds=idle):
+        if pool and run.state == "pooling":
+            if now() - run.changed_at >= timedelta(seconds=idle):
                 pool(run.id)
         elif run.deadline <= now():
             with database.write() as session:

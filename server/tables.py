@@ -110,6 +110,7 @@ class Run(Base):
     round: Mapped[int] = mapped_column(default=0)  # 0 while sites join
     pending: Mapped[int]  # sites that have yet to reply in this round
     answer_size: Mapped[int] = mapped_column(default=0)
+    attempts: Mapped[int] = mapped_column(default=0)  # late tries at pooling this round
     software: Mapped[str] = mapped_column(default="")  # the release that made its rounds
     submitted_by: Mapped[str]
     submitted_at: Mapped[datetime] = mapped_column(index=True)

@@ -2,12 +2,14 @@
 
 import logging
 import threading
+import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
 from celery import signals
+from celery.exceptions import CPendingDeprecationWarning
 
 from fedval_core.errors import FedvalError
 from server.pooling import Pooler
@@ -45,6 +47,8 @@ def run_worker(
         log.info("The worker is ready", extra={"queue": settings.queue})
         on_ready()
 
+    # Celery urges cancelling tasks when the broker drops. Ours may safely run twice instead.
+    warnings.simplefilter("ignore", CPendingDeprecationWarning)
     # A receiver, even an idle one, keeps Celery from replacing the log's handlers.
     signals.setup_logging.connect(lambda **_: None, weak=False)
 

@@ -2,6 +2,7 @@ import hashlib
 import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import numpy as np
 import pytest
@@ -262,3 +263,15 @@ def test_one_site_cannot_hold_every_thread(on_sqlite):
             time.sleep(0.02)
         assert sum(each.done() for each in waiting) == 5
         on_sqlite.offer()
+
+
+def test_a_run_that_no_worker_pools_says_so_and_ends_at_its_deadline(on_sqlite):
+    on_sqlite.database.wake = lambda run_id: None
+    run_id = on_sqlite.run_in_round_one()
+    with on_sqlite.database.write() as session:
+        run = runs.get(session, run_id)
+        run.deadline = run.submitted_at
+        assert not runs.end_if_overdue(session, run)
+        run.changed_at -= timedelta(hours=2)
+        assert runs.end_if_overdue(session, run)
+    assert on_sqlite.client.run(run_id).reason.endswith("is a worker running?")
