@@ -45,7 +45,10 @@ class LazyGroup(click.Group):
         try:
             return super().invoke(ctx)
         except FedvalError as error:
-            raise click.ClickException(str(error)) from None
+            from site_agent.terminal import printable
+
+            # Messages quote people's files, which may hold terminal escapes.
+            raise click.ClickException("\n".join(map(printable, str(error).split("\n")))) from None
         except OSError as error:
             if error.filename is None:
                 raise

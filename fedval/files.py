@@ -118,8 +118,8 @@ def write_outputs(result: "Result", out: Path, *, run: Mapping[str, Any]) -> Non
 
 
 def print_summary(result: "Result") -> None:
-    from rich.console import Console
-    from rich.table import Table
+    from fedval.listing import print_table
+    from site_agent.terminal import printable
 
     def shown(model: str, measure: str) -> str:
         found = result.estimate(model, measure)
@@ -128,18 +128,16 @@ def print_summary(result: "Result") -> None:
         if measure in ("n", "events"):
             return f"{found.estimate:,.0f}"
         digits = 3 if measure == "auc" else 2
-        limits = "" if found.low is None else f"\n{found.low:.{digits}f} to {found.high:.{digits}f}"
+        limits = f" ({found.low:.{digits}f} to {found.high:.{digits}f})" if found.se else ""
         return f"{found.estimate:.{digits}f}{limits}"
 
     study, sites = result.study, len(result.sites)
-    table = Table("Model", "n", "Events", *_SUMMARY.values(), box=None, pad_edge=False)
-    for name in study.models:
-        table.add_row(name, *(shown(name, measure) for measure in ("n", "events", *_SUMMARY)))
-    console = Console(markup=False, highlight=False, emoji=False)
-    console.print(study.title + " (synthetic data)" * study.file.synthetic, style="bold")
-    console.print(f"{sites} site{'s' * (sites > 1)}; estimates with 95% intervals\n")
-    console.print(table)
+    unlabelled = study.file.synthetic and "synthetic" not in study.title.lower()
+    click.secho(printable(study.title) + " (synthetic data)" * unlabelled, bold=True)
+    click.echo(f"{sites} site{'s' * (sites > 1)}; estimates with 95% intervals\n")
+    measures = ("n", "events", *_SUMMARY)
+    rows = [[name, *(shown(name, measure) for measure in measures)] for name in study.models]
+    print_table(["Model", "n", "Events", *_SUMMARY.values()], rows, empty="")
     for note in result.notes:
         if note.warning:
-            text = "".join(each if each.isprintable() else " " for each in note.text)
-            console.print(f"Note{f' on {note.model}' * bool(note.model)}: {text}", style="yellow")
+            click.secho(printable(f"{note.model or 'Note'}: {note.text}"), fg="yellow")

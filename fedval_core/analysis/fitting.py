@@ -3,7 +3,6 @@
 So coefficients of 0 are the model as given, and a slope is 1 plus the coefficient of x.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -70,15 +69,13 @@ class Fit:
 
 def polynomial(view: Scored, degree: int) -> Basis:
     view.need_risks()
-    centre = float(np.average(view.points, weights=view.weights))
-    spread = math.sqrt(np.average((view.points - centre) ** 2, weights=view.weights))
-    return Basis(degree, round(centre, 3), max(round(spread, 3), 0.001))
+    return Basis(degree, *view.standardiser)
 
 
 def distinct_risks(view: Scored) -> int:
     """How many risks can be told apart without singling anyone out."""
     groups = view.patients // view.min_group if view.parent else np.count_nonzero(view.sizes)
-    return min(len(np.unique(view.points)), int(groups))
+    return min(view.distinct_points, int(groups))
 
 
 def regression(
@@ -112,7 +109,7 @@ def fit(view: Scored, basis: Basis) -> Analysis[Fit]:
     """Regress the outcome on functions of x. A fit that diverged still has a log-likelihood."""
     view.need_risks()
     if basis.size > distinct_risks(view):
-        constant = len(np.unique(view.points)) == 1
+        constant = view.distinct_points == 1
         raise NotEstimable("every patient has the same risk" if constant else "too few risks")
     name = "spline" if basis.knots else f"degree {basis.degree}"
     return shared((*view.path, name), _fit(view, basis))
@@ -166,13 +163,14 @@ def at_zero(view: Scored, basis: Basis) -> Analysis[Likelihood]:
 
 def _fit(view: Scored, basis: Basis) -> Analysis[Fit]:
     query, columns = regression(view, basis), design(view.points, basis)
-    first: dict[str, Analysis] = {"table": both_classes(view), "zero": at_zero(view, basis)}
-    found = yield from together(first)
-    events, others = found["table"]
-    if basis.size > 1 and not view.parent and _separated(view, events, others):
-        raise NotEstimable(SEPARATION)
     if view.from_table:
+        events = yield from _overlapping_events(view, basis)
         return Fit(query, maximise(columns, view.points, view.weights, events[view.point_cells]))
+    first: dict[str, Analysis] = {
+        "table": _overlapping_events(view, basis),
+        "zero": at_zero(view, basis),
+    }
+    found = yield from together(first)
 
     # The histogram and the exact sums of y times each column give all but the last decimals.
     def binned(beta: Array) -> Likelihood:
@@ -193,12 +191,17 @@ def _fit(view: Scored, basis: Basis) -> Analysis[Fit]:
     return Fit(query, replace(last, information=last.information + change))
 
 
-def _separated(view: Scored, events: Array, others: Array) -> bool:
-    """Whether the classes' risks do not overlap. In a tabled cell they tie, so may share one."""
-    order = view.need_risks()
-    with_event, without = order[events > 1e-9], order[others > 1e-9]
-    gap = max(with_event.min() - without.max(), without.min() - with_event.max())
-    return bool(gap >= 0 if view.tabled else gap > 0)
+def _overlapping_events(view: Scored, basis: Basis) -> Analysis[Array]:
+    """Events by cell, unless the two classes' risks are separated."""
+    events, others = yield from both_classes(view)
+    if basis.size > 1 and not view.parent:
+        risks = view.need_risks()
+        with_event, without = risks[events > 1e-9], risks[others > 1e-9]
+        gap = max(with_event.min() - without.max(), without.min() - with_event.max())
+        # Patients in a tabled cell tie, so sharing just that one is separation too.
+        if gap > 0 or (gap == 0 and view.tabled):
+            raise NotEstimable(SEPARATION)
+    return events
 
 
 def drawn_range(view: Scored, count: int) -> Array:

@@ -4,19 +4,19 @@ from fedval_core.analysis.federation import Federation
 from fedval_core.analysis.findings import table
 from fedval_core.analysis.scored import Scored
 from fedval_core.models.model import Lineage, Model
-from fedval_core.models.updating import equation
+from fedval_core.models.updating import Origin, equation
 from fedval_core.results import Finding, Update
 
 
-def lineage(federation: Federation, view: Scored, method: str, events: float) -> Lineage:
-    return Lineage.model_validate(
-        {
-            "parent": federation.study.models[view.model].model.file.name,
-            "method": method,
-            "study": federation.study.title,
-            "patients": view.patients,
-            "events": round(events),
-        }
+def origin(federation: Federation, view: Scored, method: str, events: float) -> Origin:
+    study, each = federation.study, federation.study.models[view.model]
+    lineage = {"parent": each.model.file.name, "method": method, "study": study.title}
+    counts = {"patients": view.patients, "events": round(events)}
+    variable = study.variables.get(each.outcome.text.strip())
+    described = (variable and variable.label) or (not each.use.outcome and study.file.about.outcome)
+    population = study.file.about.eligibility or f"The patients of: {study.title}"
+    return Origin(
+        Lineage.model_validate(lineage | counts), described or each.outcome.text, population
     )
 
 

@@ -136,7 +136,7 @@ class Scheduler(Generic[T]):
                     other.waiters.append(task)
             self._wake(task)
         else:
-            parts = (str(part).replace("%", "%25").replace("/", "%2F") for part in task.path)
+            parts = [str(part).replace("%", "%25").replace("/", "%2F") for part in task.path]
             task.asked += 1
             name = f"{'/'.join(parts)}/{task.asked}"
             if self._asking.setdefault(name, (task, request))[0] is not task:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple, SupportsIndex
 
 import numpy as np
@@ -72,9 +73,21 @@ class Scored:
     def outcome(self) -> str:
         return f"outcome:{self.model}"
 
-    @property
+    @cached_property
     def patients(self) -> int:
         return round(self.sizes.sum())
+
+    @cached_property
+    def distinct_points(self) -> int:
+        return len(np.unique(self.points))
+
+    @cached_property
+    def standardiser(self) -> tuple[float, float]:
+        """The centre and spread of the linear predictor, which keep its powers well scaled."""
+        shares = self.weights / self.weights.sum()
+        centre = float(shares @ self.points)
+        spread = math.sqrt(shares @ (self.points - centre) ** 2)
+        return round(centre, 3), max(round(spread, 3), 0.001)
 
     @property
     def sets(self) -> int:

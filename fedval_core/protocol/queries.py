@@ -8,8 +8,10 @@ patients sends as much as any other. The first axis of a sum is the imputed set.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 
+import numpy as np
 from numpy.typing import NDArray
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
@@ -73,6 +75,10 @@ class Key(_Wire):
     @property
     def slots(self) -> int:
         return (self.bins if self.cuts is None else len(self.cuts) + 1) + self.missing
+
+    @cached_property
+    def cut_array(self) -> Array:
+        return np.array(self.cuts or (), dtype=np.intp)
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,7 @@ def design(x: Array, basis: Basis) -> Array:
     columns += [
         spline_term(x, which, basis.knots) / basis.scale for which in range(1, len(basis.knots) - 1)
     ]
-    return np.stack(columns, axis=-2)
+    return np.array(columns).swapaxes(0, -2)
 
 
 def logistic_parts(eta: Array) -> tuple[Array, Array, Array]:

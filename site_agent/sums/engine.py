@@ -1,7 +1,7 @@
 """Answers queries about one site's patients. It applies no policy: `guard` does."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -107,7 +107,7 @@ class Engine:
         if population.subgroup is not None:
             codes, levels = self.patients.column(f"subgroup:{population.subgroup}")
             levels = np.nan_to_num(levels, nan=len(self.study.levels(population.subgroup)))
-            members &= np.isin(levels, population.levels)[codes[0]]
+            members &= (levels[:, None] == population.levels).any(axis=1)[codes[0]]
         return members
 
     def frames(
@@ -150,7 +150,6 @@ class Engine:
         return {name: self.sums(query, round_.context) for name, query in round_.queries.items()}
 
     def sums(self, query: Query, context: Context) -> Array:
-        add: Callable[[Any, Frame], Array]
         match query:
             case Flow():
                 return np.array(self._flow[1], dtype=float)
@@ -161,19 +160,18 @@ class Engine:
                 mean = total / size if size else 0.0
                 return np.array([1, 1 / size, mean, mean**2]) if size else np.zeros(4)
             case Count():
-                columns, add = [key.column for key in query.keys], _count
+                columns = [key.column for key in query.keys]
             case Moments():
                 columns = [*query.columns, *(term.column for term in query.terms)]
-                columns, add = columns + ([query.by.column] if query.by else []), _moments
+                columns += [query.by.column] if query.by else []
             case Logistic():
                 columns = [query.x, query.outcome, *(term.column for term in query.terms)]
-                add = _logistic
             case _:
                 raise TypeError("This query is not a plain sum.")
         shape = query.shape
         total = np.zeros((shape[0], math.prod(shape[1:])))
         for frame in self.frames(query.population, columns, context):
-            sums = add(query, frame)
+            sums = _add(query, frame)
             total += sums.mean(axis=0) if len(sums) > len(total) else sums
         return total.reshape(shape)
 
@@ -182,6 +180,12 @@ class Engine:
         words = np.pad(bits, ((0, 0), (0, -bits.shape[1] % 8))).view(np.uint64)
         rows = [np.bitwise_count(words[i] & words[i:]).sum(axis=1) for i in range(len(words))]
         return np.concatenate(rows).astype(float)
+
+
+def _add(query: Count | Moments | Logistic, frame: Frame) -> Array:
+    if isinstance(query, Count):
+        return _count(query, frame)
+    return _moments(query, frame) if isinstance(query, Moments) else _logistic(query, frame)
 
 
 def _count(query: Count, frame: Frame) -> Array:

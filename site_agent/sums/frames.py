@@ -63,10 +63,11 @@ class Frame:
         values = self.column(key.column)
         gaps = np.isnan(values)
         # The nudge keeps a value that is a bin's start, such as 0.3, in that bin.
-        bins = np.clip((np.where(gaps, 0, values) - key.start) / key.step + 1e-7, 0, key.bins - 1)
-        slots = bins.astype(np.intp)
+        slots = np.fmin(np.fmax((values - key.start) / key.step + 1e-7, 0), key.bins - 1).astype(
+            np.intp
+        )
         if key.cuts is not None:
-            slots = np.searchsorted(key.cuts, slots, "right")
+            slots = key.cut_array.searchsorted(slots, "right")
         if gaps.any():
             if not key.missing:
                 raise ValueError("The key has no slot for patients without a value.")
@@ -129,6 +130,8 @@ def _by_set(slots: Array, size: int) -> Array:
 
 def weighted_by_slot(slots: Array, weights: Array, size: int) -> Array:
     """The sum of the weights in each slot, by set."""
+    if len(slots) == 1 and slots.shape == weights.shape:
+        return np.bincount(slots[0], weights[0], size)[None]
     slots, weights = np.broadcast_arrays(slots, weights)
     shifted = slots + size * np.arange(len(slots))[:, None]
     return np.bincount(shifted.ravel(), weights.ravel(), len(slots) * size).reshape(-1, size)

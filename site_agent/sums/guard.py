@@ -120,8 +120,14 @@ class _Guard:
         if isinstance(query, Logistic) and np.abs(query.coefficients).max() > MAX_COEFFICIENT:
             raise Refusal("small_group", "Such large coefficients could single a patient out.")
         if isinstance(query, Moments | Logistic) and not self._describes_outcome(query):
+            # A yes/no variable that other sites lack is the response of its own regression.
+            imputation = self.engine.study.file.imputation
+            borrowed = (
+                [f"variable:{name}" for name in imputation.across_sites] if imputation else []
+            )
             for column in columns:
-                self._check_summed(column)
+                if not (isinstance(query, Logistic) and column != query.x and column in borrowed):
+                    self._check_summed(column)
 
     def _describes_outcome(self, query: Moments | Logistic) -> bool:
         """Whether it is the screening of terms, which sums each column apart from the others."""

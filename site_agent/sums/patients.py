@@ -31,8 +31,9 @@ class Coded(NamedTuple):
 
 def coded(column: Array) -> Coded:
     codes, values = pd.factorize(column.ravel())
-    small = np.min_scalar_type(len(values))
-    return Coded((codes + 1).astype(small).reshape(column.shape), np.append(np.nan, values))
+    codes += 1
+    small = codes.astype(np.min_scalar_type(len(values))).reshape(column.shape)
+    return Coded(small, np.concatenate([[np.nan], values]))
 
 
 def cohort_flow(study: Study, columns: Mapping[str, Array]) -> tuple[Array, list[int]]:
@@ -70,19 +71,22 @@ class Patients:
         self._read = len(next(iter(observed.values())))
         self._names = study_columns(study)
         self._coded: dict[object, Coded] = {}
+        self._known: dict[str, Array] = {}
         self.size = len(next(iter(observed.values()))[rows])
 
     def column(self, name: str) -> Coded:
         """Codes have a row for each imputed set, or one row if they are the same in all."""
         named = self._names[name]
         # Models usually share their outcome, so it is kept under its expression.
-        key = self._outcome(named).root if named.role == "outcome" else name
+        key = ("outcome", self._outcome(named).text) if named.role == "outcome" else name
         if key not in self._coded:
             self._coded[key] = self._compute(named)
         return self._coded[key]
 
     def known(self, name: str) -> Array:
-        return np.asarray(self.column(name).codes.all(axis=0))
+        if name not in self._known:
+            self._known[name] = np.asarray(self.column(name).codes.all(axis=0))
+        return self._known[name]
 
     def values(self, name: str) -> Array:
         codes, values = self.column(name)
@@ -116,7 +120,8 @@ class Patients:
         return self._of_model(named, study.models[owner])
 
     def _of_model(self, named: NamedColumn, each: StudyModel) -> Coded:
-        model, kept = each.model, never_imputed(self._study, each.name)
+        model = each.model
+        kept = never_imputed(self._study, each.name) if self._imputed else ()
         imputed = {name: values for name, values in self._imputed.items() if name not in kept}
         if named.role == "marker":
             return self._code(

@@ -21,12 +21,12 @@ from fedval_core.analysis.fitting import (
     regression,
 )
 from fedval_core.analysis.measures.roc import roc_table
-from fedval_core.analysis.publishing import lineage, published
+from fedval_core.analysis.publishing import origin, published
 from fedval_core.analysis.scheduler import Analysis, attempt, together
 from fedval_core.analysis.scored import Scored
 from fedval_core.analysis.terms import screen
 from fedval_core.models.updating import equation, with_equation
-from fedval_core.protocol.queries import Count, Linear, Term, Transform
+from fedval_core.protocol.queries import Count, Linear, Population, Term, Transform
 from fedval_core.results import Finding
 from fedval_core.statistics.values import NotEstimable, Value, blank
 
@@ -49,7 +49,7 @@ def _extend(federation: Federation, whole: Scored, index: int) -> Findings:
     if patients < 2 * whole.min_group:
         raise NotEstimable("too few patients have both the score and the marker")
     first: dict[str, Analysis] = {
-        "view": federation.narrowed(whole, population),
+        "view": _narrowed_and_fitted(federation, whole, population),
         "term": screen(population, [column], whole.min_group, patients=patients),
     }
     view, (term,) = (yield from together(first)).values()
@@ -68,9 +68,22 @@ def _extend(federation: Federation, whole: Scored, index: int) -> Findings:
     )
 
 
+def _narrowed_and_fitted(
+    federation: Federation, whole: Scored, population: Population
+) -> Analysis[Scored]:
+    """Fits without the marker are shared, so making them during its screening saves rounds."""
+    view = yield from federation.narrowed(whole, population)
+    yield from together({degree: attempt(_without(view, degree)) for degree in (0, 1)})
+    return view
+
+
+def _without(view: Scored, degree: int) -> Analysis[Fit]:
+    return (yield from fit(view, polynomial(view, degree))).finite()
+
+
 def _with_marker(view: Scored, term: Term, degree: int) -> Analysis[tuple[Fit, Fit]]:
     """The fits with and without the marker."""
-    without = (yield from fit(view, polynomial(view, degree))).finite()
+    without = yield from _without(view, degree)
     query = regression(view, without.query.basis, [term])
     start = np.column_stack([without.maximum.coefficients, np.zeros(view.sets)])
     return (yield from fit_from(query, start)).finite(), without
@@ -107,7 +120,7 @@ def _beside_intercept(federation: Federation, view: Scored, term: Term, marker: 
     if model.kind != "points":
         intercept, terms = equation(model)
         terms[marker] = terms.get(marker, 0.0) + weight.estimate
-        made_by = lineage(federation, view, "extension", events.estimate)
+        made_by = origin(federation, view, "extension", events.estimate)
         extended = with_equation(
             model, intercept + shift.estimate, terms, made_by, federation.study.variables
         )

@@ -93,10 +93,12 @@ def _value(measure: str, numbers: Array, reason: str) -> Value:
 
 
 def _adjusted(values: list[Value]) -> list[Value]:
-    """With Holm's p-values, since every site asks the same question."""
+    """With Holm-Šidák p-values, since every site asks the same question."""
     tested = [i for i, value in enumerate(values) if not math.isnan(value.se)]
     raw = [values[i].wald_p for i in tested]
-    adjusted = dict(zip(tested, multipletests(raw, method="holm")[1], strict=True)) if raw else {}
+    adjusted = (
+        dict(zip(tested, multipletests(raw, method="holm-sidak")[1], strict=True)) if raw else {}
+    )
     return [replace(value, p=adjusted.get(i, math.nan)) for i, value in enumerate(values)]
 
 

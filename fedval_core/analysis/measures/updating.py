@@ -18,7 +18,7 @@ from fedval_core.analysis.fitting import (
     polynomial,
     regression,
 )
-from fedval_core.analysis.publishing import lineage, published
+from fedval_core.analysis.publishing import origin, published
 from fedval_core.analysis.scheduler import Analysis, attempt, together
 from fedval_core.analysis.scored import Scored
 from fedval_core.analysis.terms import cross_products, independent, screen
@@ -75,8 +75,8 @@ def _update(federation: Federation, view: Scored) -> Findings:
     fits = {"intercept": found["intercept"]}
     findings: list[Finding] = []
 
-    def made_by(method: str) -> updating.Lineage:
-        return lineage(federation, view, method, found["events"].estimate)
+    def made_by(method: str) -> updating.Origin:
+        return origin(federation, view, method, found["events"].estimate)
 
     shift = fits["intercept"].values()[0].estimate
     models = {"intercept": updating.recalibrated(model, shift, 1.0, made_by("intercept"))}
@@ -223,9 +223,11 @@ def _develop(federation: Federation, view: Scored) -> Findings:
         combine(coefficients[:, i], covariances[:, i, i], complete_df=view.patients - 2)
         for i in (0, 1)
     )
-    model, scores = federation.study.models[view.model].model, grid.starts[histogram > 1e-9]
-    scores = np.unique(np.quantile(scores, np.linspace(0, 1, 1000), method="nearest"))
-    made_by = lineage(
+    # Even steps, since the scores that occur could be single patients'.
+    model, filled = federation.study.models[view.model].model, np.flatnonzero(histogram > 1e-9)
+    step = max(np.gcd.reduce(filled - filled[0]), np.ptp(filled) // 1000 + 1)
+    scores = grid.starts[filled[0] : filled[-1] + 1 : step]
+    made_by = origin(
         federation, view, "development", (yield from performance.events(view)).estimate
     )
     updated = updating.with_risks(model, scores, expit(a.estimate + b.estimate * scores), made_by)

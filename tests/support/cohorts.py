@@ -1,0 +1,95 @@
+"""Synthetic cohorts with a known truth, and runs on them in one process."""
+
+import numpy as np
+import pandas as pd
+from scipy.special import expit
+
+from fedval.local import pooled_sums
+from fedval_core.analysis.run import Replay
+from fedval_core.protocol.queries import Member, Roster, Round
+from fedval_core.study.study import load_study
+from site_agent.sums.engine import Engine
+
+VARIABLES = """
+[variables]
+died = "boolean"
+x1 = "number"
+x2 = "number"
+flag = "boolean"
+marker = "number"
+ward = ["a", "b", "c"]
+"""
+EQUATION = """
+[models.equation]
+intercept = -1.2
+terms = { x1 = 1.0, x2 = 0.5, flag = 0.4 }
+"""
+POINTS = """
+[models.points]
+points = { "x1 > 0" = 1, "x1 > 1" = 2, "x2 > 0.5" = 1, flag = 1, "x1 > -1" = 1 }
+risk = { 0 = 0.01, 1 = 0.05, 2 = 0.1, 3 = 0.2, 4 = 0.4, 5 = 0.5, 6 = 0.7 }
+groups = { low = 0, high = 3 }
+"""
+POINT_RISKS = np.array([0.01, 0.05, 0.1, 0.2, 0.4, 0.5, 0.7])
+
+
+def cohort(patients, *, seed=0, sites=3, truth=None):
+    """Rows with EQUATION's linear predictor `x` and POINTS' `score`. Categories are codes."""
+    rng = np.random.default_rng(seed)
+    rows = pd.DataFrame(rng.normal(size=(patients, 3)), columns=["x1", "x2", "marker"])
+    rows["x2"] += 0.4 * rows.x1
+    rows["flag"] = 1.0 * (rng.random(patients) < 0.3)
+    rows["ward"] = rng.choice(3, patients, p=[0.5, 0.3, 0.2]).astype(float)
+    rows["site"] = rng.integers(sites, size=patients)
+    rows["x"] = -1.2 + rows.x1 + 0.5 * rows.x2 + 0.4 * rows.flag
+    rows["score"] = (
+        1 * (rows.x1 > 0) + 2 * (rows.x1 > 1) + (rows.x2 > 0.5) + (rows.x1 > -1) + rows.flag
+    ).astype(int)
+    eta = truth(rows) if truth else -0.5 + 0.8 * rows.x + 0.3 * rows.marker + 0.15 * rows.site
+    rows["died"] = 1.0 * (rng.random(patients) < expit(eta))
+    rows["days"] = np.where(rows.died, rng.integers(0, 40, patients), rng.integers(5, 90, patients))
+    return rows
+
+
+def study(*parts, top=""):
+    return load_study("\n".join(['outcome = "died"', top, VARIABLES, *parts]))
+
+
+def engines(plan, rows, *, seed=0):
+    by_site = list(rows.groupby("site")) or [(0, rows)]
+    return {
+        f"s{site}": Engine(
+            plan,
+            {name: own[name].to_numpy(float) for name in plan.variables},
+            seed=f"{seed} {site}".encode(),
+        )
+        for site, own in by_site
+    }
+
+
+def run(plan, rows, *, min_group=1, transcript=None, absent=None, seed=0):
+    """The result. Each round goes through its wire form, and onto `transcript` with its sums."""
+    sites = engines(plan, rows, seed=seed)
+    roster = Roster(tuple(Member(name, (absent or {}).get(name, ())) for name in sites), min_group)
+    replay = Replay(plan, roster)
+    while isinstance(replay.step, Round):
+        round_ = Round.from_json(replay.step.to_json())
+        sums = pooled_sums(list(sites.values()), round_, min_group)
+        assert all(
+            np.isfinite(sums[name]).all() or query.travel == "open"
+            for name, query in round_.queries.items()
+        )
+        if transcript is not None:
+            transcript.append((round_, sums))
+        replay.feed(sums)
+    return replay.step
+
+
+def columns(result, kind, model, term="", subset=None):
+    """One table of a result, as a data frame."""
+    (found,) = [
+        table
+        for table in result.tables_of(kind, model)
+        if table.term == term and table.subset == (subset or "all")
+    ]
+    return pd.DataFrame(found.columns)
