@@ -29,11 +29,6 @@ def from_arrow(array: pa.ChunkedArray) -> Column:
         array = pc.floor_temporal(wall_clock, unit="day").cast(pa.date32())
     elif pa.types.is_duration(array.type):
         array = array.cast(pa.duration("s"), safe=False)
-    elif pa.types.is_binary(array.type) or pa.types.is_large_binary(array.type):
-        # Older writers store text so. Anything else can only be an identifier.
-        column = from_dictionaries(pc.dictionary_encode(array, null_encoding="encode"))
-        cells = [cell and cell.decode(errors="backslashreplace") for cell in column.cells]
-        return Column([cell or None for cell in cells], column.codes)
     elif pa.types.is_null(array.type):
         return Column([None], np.zeros(len(array), np.int32))
     return from_dictionaries(pc.dictionary_encode(array, null_encoding="encode"))

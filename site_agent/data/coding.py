@@ -183,11 +183,14 @@ class Coder:
                 'If these are percentages, set unit = "%". If they stand for no value, list '
                 "them under `missing`."
             )
+        if self.variable.risk and converts(unit) and not self.entry.factor:
+            self._judge_percentages(values, plain)
         outside = self._outside(values)
         fix = self._range_fix(values, units, unit) if outside.any() else ""
         fix += "List codes for no value under `missing`, and give words a number under `values`."
         values = self._tolerate(values, missing, outside, fix)
         self._judge_unit(values, unit)
+        self._judge_nines(values, plain)
         return values
 
     def _recode(self, cells: list[Any], plain: Array, missing: Array) -> Array:
@@ -287,13 +290,37 @@ class Coder:
         values[outside] = np.nan
         return values
 
+    def _judge_percentages(self, values: Array, plain: Array) -> None:
+        """Under the heading "Risk %", a spreadsheet may show 12% and hold 0.12."""
+        if (values > 0.01).any() or np.isnan(plain).all():
+            return
+        text = 'Read as percentages, no risk is above 1%. Set unit = "fraction" or unit = "%".'
+        if not self.entry.unit:
+            raise CellError(text)
+        self._warn(text)
+
+    def _judge_nines(self, values: Array, plain: Array) -> None:
+        """A code for missing can lie within the range, as 999 does for CRP."""
+        kept = ~np.isnan(values) & ~np.isnan(plain)
+        nines = kept & np.isin(np.abs(plain), [99, 999, 9999, 99999])
+        others = plain[kept & ~nines]
+        for code in np.unique(plain[nines]) if len(others) else ():
+            rows = self.counts[nines & (plain == code)].sum()
+            if rows >= 3 and abs(code) > 1.5 * max(np.max(others * np.sign(code)), 0):
+                self._warn(
+                    f"{code:g} is in {rows:,} rows, far from all other values. If it stands for "
+                    "no value, list it under `missing`."
+                )
+
     def _judge_unit(self, values: Array, unit: Unit) -> None:
         standard = STANDARD.get(self.name)
         confirmed = unit.name and not converts(unit)
         if standard is None or standard.unit != self.variable.unit or confirmed:
             return
         known = ~np.isnan(values)
-        found = doubt(self.name, self.variable.unit, values[known], self.counts[known])
+        found = doubt(
+            self.name, self.variable.unit, self.heading, values[known], self.counts[known]
+        )
         if found and found.certain and not unit.name:
             raise CellError(found.text)
         if found:

@@ -130,14 +130,14 @@ def _lines(data: bytes | bytearray) -> Iterator[str]:
 
 
 def _records(lines: Iterator[str], separator: str, site: SiteFile) -> Any:
-    quoting = csv.QUOTE_MINIMAL if site.quotes else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if site.quotes else csv.QUOTE_NONE
     return csv.reader(
         lines, delimiter=separator, quoting=quoting, skipinitialspace=separator != " "
     )
 
 
 def _separator_and_header(head: list[str], site: SiteFile, wanted: Wanted) -> tuple[str, Header]:
-    found = {}
+    found: dict[str, Header] = {}
     for separator in site.separator or SEPARATORS:
         if found and not any(separator in line for line in head):
             continue

@@ -16,9 +16,11 @@ from site_agent.data.table import MAX_COLUMNS, Table, Wanted
 HEADER_ROWS = 200  # how far down a header is looked for
 _SUMMARY = re.compile(
     r"(grand |sub-?)?(total(s|es|e)?|sum|summe|suma|somme|gesamt\w*|insgesamt|mean|average|avg"
-    r"|median|mittelwert|promedio|media|moyenne|min|max|minimum|maximum|sd|count|anzahl)"
-    r"( \D.*| ?[:(=].*)?|n ?= ?\d+"
+    r"|median|mittelwert|promedio|moyenne|count|anzahl|minimum|maximum)( \D.*| ?[:(=].*)?"
+    r"|n ?= ?\d+"
 )
+# Alone, these are likelier a patient's name or initials.
+_SUMMARY_AMONG_OTHERS = {"min", "max", "sd", "n", "media"}
 _PROSE = re.compile(r"[#*†(`]|[-=_]{3}|.*[^\W\d_]{2}.*[ :]|.* [^\W\d_]{2}|end$")
 _VALUE = re.compile(r"[-+<>≤≥= ]*[.,]?\d[\d.,e+\- %]*|\d{1,4}[-/. ]\w+[-/. ]\d{1,4}.*")
 
@@ -148,10 +150,12 @@ def _closing_rows(table: Table, lead: Callable[[int], Any], drop: Array) -> list
 
     rows = np.flatnonzero(~drop)[-1000:].tolist()
     closing = []
-    while rows and _SUMMARY.fullmatch(title(rows[-1])):
+    while rows and (_SUMMARY.fullmatch(last := title(rows[-1])) or last in _SUMMARY_AMONG_OTHERS):
         closing.append(rows.pop())
-    # "Total" may be a kind of hip replacement and "Max" a patient: then earlier rows have it too.
-    above = {title(row) for row in rows} if closing else set()
+    if all(title(row) in _SUMMARY_AMONG_OTHERS for row in closing):
+        return []
+    # "Total" may be a kind of hip replacement: then earlier rows have it too.
+    above = {title(row) for row in rows}
     return [row for row in closing if title(row) not in above] if rows else []
 
 

@@ -98,8 +98,10 @@ class NumberReader:
         unit = self.units.get(found["unit"]) if found["unit"] else self.unit
         if found["unit"] and self.units.is_ambiguous(found["unit"]) and "mg" in self.unit.name:
             unit = self.unit
-        bound = found["bound"] or ""
-        return unit and _Written(bound, found["sign"], found["digits"], found["power"] or "", unit)
+        if unit is None:
+            return None
+        bound, power = found["bound"] or "", found["power"] or ""
+        return _Written(bound, found["sign"], found["digits"], power, unit)
 
     def _groups_thousands(
         self,

@@ -17,6 +17,8 @@ def text_of(cell: object) -> str:
     """A cell as lower-case text, without padding, wrapping quotes or invisible characters."""
     if cell is None:
         return ""
+    if isinstance(cell, bytes):
+        cell = cell.decode(errors="backslashreplace")
     if isinstance(cell, float) and cell.is_integer():
         return str(int(cell))
     text = unicodedata.normalize("NFKC", _INVISIBLE.sub("", str(cell)))

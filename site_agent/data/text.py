@@ -20,10 +20,11 @@ def as_utf8(chunks: Iterable[bytes], stated: str | None = None) -> Iterator[byte
 def _encoding(data: bytes, stated: str | None) -> str:
     # Left free to choose any code page, the library takes short Spanish files for Urdu.
     candidates = [stated] if stated else ["utf_8", "utf_16", "cp1252"]
-    match = from_bytes(data, cp_isolation=candidates, threshold=10, enable_fallback=False).best()
-    if match is None:
+    matches = from_bytes(data, cp_isolation=candidates, threshold=10, enable_fallback=False)
+    if not matches:
         raise DataError(
             f"This is not {quoted(stated) if stated else 'UTF-8, UTF-16 or Windows-1252'} text. "
             'Save it as UTF-8, or name its encoding in a site file, as in encoding = "cp1251".'
         )
-    return match.encoding
+    # Nearly any bytes are Windows text, and the library may think "â‰¤" likelier than "≤".
+    return min(matches, key=lambda match: match.encoding == "cp1252").encoding

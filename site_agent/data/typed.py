@@ -72,7 +72,7 @@ def read_statistics_file(path: Path, kind: str, site: SiteFile, wanted: Wanted) 
         frame, about = read(path, usecols=names, row_limit=MAX_ROWS + 1, **options)
         label_sets = about.value_labels
         if kind in ("sas7bdat", "xport") and (catalog := _catalog(path, site)):
-            label_sets = pyreadstat.read_sas7bcat(catalog, **options)[1].value_labels
+            label_sets = pyreadstat.read_sas7bcat(catalog, site.encoding)[1].value_labels
     except (
         pyreadstat.ReadstatError,
         pyreadstat.PyreadstatError,

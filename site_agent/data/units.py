@@ -14,6 +14,7 @@ from site_agent.data.spelling import name_key
 
 UNSTATED = Unit("")
 _AMBIGUOUS_UREA = ("mgdl", "mg%", "gl")
+_NITROGEN = re.compile(r"(?<![a-z])bun(?![a-z])|nitr", re.IGNORECASE)
 
 
 def converts(unit: Unit) -> bool:
@@ -58,13 +59,17 @@ class Units:
             ending = _key(heading[start:])
             # A column of nitrogen is often headed "Urea", so that word settles nothing.
             if self.is_ambiguous(ending) or self.is_ambiguous(ending.removeprefix("urea")):
-                if ending != "gl" and re.search(r"(?<![a-z])bun(?![a-z])|nitr", heading, re.I):
+                if ending != "gl" and _NITROGEN.search(heading):
                     return self.stated("BUN mg/dL")
                 raise CellError(
                     "Its heading gives a weight, which may be of urea nitrogen or of whole urea. "
                     'Set unit = "BUN mg/dL", unit = "urea mg/dL" or unit = "urea g/L".'
                 )
-            if self.ends_name(ending):
+            # "Age in days" and "Age (days)" name a unit, and "Age at 30 days" does not.
+            set_apart = re.fullmatch(
+                r"(?i)[^\W_]*[\s_.]*|.*([(\[,]|[\s_](in|en))[\s_]*", heading[:start]
+            )
+            if self.ends_name(ending) and (set_apart or self.name != "age"):
                 return self._spelt[ending]
         return None
 
@@ -106,7 +111,7 @@ class Doubt(NamedTuple):
     text: str
 
 
-def doubt(name: str, unit: str, values: Array, counts: Array) -> Doubt | None:
+def doubt(name: str, unit: str, heading: str, values: Array, counts: Array) -> Doubt | None:
     """What suggests another unit, in values that are all within the variable's range."""
     if (name not in _TYPICAL and name != "crp") or counts.sum() < FEWEST_TO_JUDGE:
         return None
@@ -122,5 +127,6 @@ def doubt(name: str, unit: str, values: Array, counts: Array) -> Doubt | None:
     if typical.likely[0] <= median <= typical.likely[1]:
         return None
     certain = not typical.possible[0] <= median <= typical.possible[1]
+    certain |= name == "urea" and bool(_NITROGEN.search(heading))
     text = f"The median, {median:.3g} {unit}, suggests another unit. Consider {typical.instead}."
     return Doubt(certain, f"{text} {confirm}")

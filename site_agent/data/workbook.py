@@ -121,8 +121,9 @@ def _rows(sheet: CalamineSheet, merges: bool) -> Iterator[list[Any]]:
             starts.setdefault(top, []).append((left, bottom))
     carried: dict[int, tuple[Any, int]] = {}
     margin = [""] * sheet.start[1]
-    for at, cells in enumerate(sheet.iter_rows(preserve_errors=True)):
-        row: list[Any] = margin + cells if margin else cells
+    rows: Iterator[list[Any]] = sheet.iter_rows(preserve_errors=True)
+    for at, cells in enumerate(rows):
+        row = [*margin, *cells]
         if starts:
             for left, bottom in starts.get(at, ()):
                 if left < len(row):
