@@ -168,8 +168,8 @@ class Pooler:
             run = runs.get(session, run_id)
             if run.attempts >= MAX_ATTEMPTS:
                 raise FedvalError(
-                    f"The coordinator stopped {MAX_ATTEMPTS} times while pooling round {run.round}. "
-                    "It may have too little memory for this study."
+                    f"The coordinator stopped {MAX_ATTEMPTS} times while pooling round "
+                    f"{run.round}. It may have too little memory for this study."
                 )
             run.attempts += 1
 

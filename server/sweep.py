@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from datetime import timedelta
+from pathlib import Path
 
 from sqlalchemy import select
 
@@ -33,7 +34,12 @@ def sweep(
 
 
 def keep_sweeping(
-    database: Database, pool: Callable[[str], object] | None, *, every: float, rehearsal: str = ""
+    database: Database,
+    pool: Callable[[str], object] | None,
+    *,
+    every: float,
+    rehearsal: str = "",
+    alive_file: Path | None = None,
 ) -> None:
     """Sweep until the database is closed. The first pass takes all, as after a crash."""
     idle = 0.0
@@ -41,6 +47,8 @@ def keep_sweeping(
         try:
             sweep(database, pool, idle=idle, rehearsal=rehearsal)
             idle = every
+            if alive_file:
+                alive_file.touch()
         except UnavailableError as error:
             log.warning(str(error), extra={"cause": str(error.__cause__)})
         except Exception:

@@ -59,7 +59,7 @@ def ready_database(settings: Settings) -> Database:
         migrate(database)
     elif found != revisions()[0]:
         raise FedvalError(
-            f"The database has schema {found}, from an earlier release. Run "
-            "'fedval server backup FILE', then 'fedval server migrate'."
+            f"The database has schema {found}, from an earlier release. Stop its servers "
+            "and workers, then run 'fedval server migrate'."
         )
     return database

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from celery import signals
@@ -26,6 +27,7 @@ def run_worker(
     *,
     threads: int,
     rehearsal: str = "",
+    alive_file: Path | None = None,
     on_ready: Callable[[], None] = lambda: None,
 ) -> int:
     """Pool runs until told to stop, and return the exit status."""
@@ -60,6 +62,7 @@ def run_worker(
         partial(executor.submit, pooler.advance),
         every=settings.sweep_seconds,
         rehearsal=rehearsal,
+        alive_file=alive_file,
     )
     threading.Thread(target=sweep, name="sweep", daemon=True).start()
 

@@ -1,6 +1,7 @@
 """fedval server"""
 
 from contextlib import closing
+from datetime import UTC, datetime
 from pathlib import Path
 
 import click
@@ -51,13 +52,26 @@ def start(host: str | None, port: int | None) -> None:
 
 
 @command.command()
-def migrate() -> None:
-    """Bring the database up to this release. Back it up first."""
+@click.option(
+    "--backup-to",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="The folder for the backup made before any change.  [default: FEDVAL_DATA_DIR]",
+)
+def migrate(backup_to: Path | None) -> None:
+    """Bring the database up to this release, after backing it up."""
     from server import upgrades
+    from server.backup import back_up
     from server.database import open_database
     from server.settings import load_settings
 
-    database = open_database(load_settings())
+    settings = load_settings()
+    database = open_database(settings)
+    if (found := upgrades.revision(database)) not in (None, upgrades.revisions()[0]):
+        folder = backup_to or settings.data_dir
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        path = folder / f"schema-{found}-{datetime.now(UTC):%Y%m%dT%H%M%SZ}.db"
+        back_up(database, path)
+        click.echo(f"Backed up to {path}.")
     upgrades.migrate(database)
     click.echo(f"The database has schema {upgrades.revision(database)}.")
 

@@ -3,14 +3,26 @@
 import os
 import sys
 import threading
+from pathlib import Path
 
 import click
 
 
 @click.command()
-@click.option("--threads", type=click.IntRange(1, 64), default=4, show_default=True)
+@click.option(
+    "--threads",
+    type=click.IntRange(1, 64),
+    default=4,
+    show_default=True,
+    help="Runs pooled at once.",
+)
+@click.option(
+    "--alive-file",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Touched after each look at the database, for a health check.",
+)
 @click.option("--rehearsal", default="", hidden=True)
-def command(threads: int, rehearsal: str) -> None:
+def command(threads: int, alive_file: Path | None, rehearsal: str) -> None:
     """Start a Celery worker, which pools the rounds of runs.
 
     It needs the server's FEDVAL_DATABASE_URL and FEDVAL_BROKER_URL.
@@ -27,7 +39,15 @@ def command(threads: int, rehearsal: str) -> None:
 
     settings = load_settings()
     logs.configure(settings.log_format)
-    sys.exit(run_worker(settings, threads=threads, rehearsal=rehearsal, on_ready=tell_parent))
+    sys.exit(
+        run_worker(
+            settings,
+            threads=threads,
+            rehearsal=rehearsal,
+            alive_file=alive_file,
+            on_ready=tell_parent,
+        )
+    )
 
 
 def _leave_with_parent() -> None:

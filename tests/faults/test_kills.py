@@ -6,7 +6,8 @@ import signal
 import pytest
 
 from fedval.local import validate
-from server import studies
+from server import runs, studies
+from server.pooling import MAX_ATTEMPTS
 from site_agent.data.load import load_site
 from tests.support.processes import Point, until
 from tests.support.scripted_sites import STUDY
@@ -104,6 +105,9 @@ def test_a_process_told_to_stop_does_so_cleanly(large, name):
 def test_a_round_that_kills_every_process_ends_its_run_and_no_other(small):
     small.start("server", die_at=POOLING["result not yet committed"])
     run_id = small.submit(small.study)
+    until(lambda: small.exit_code("server"))
+    with small.database.write() as session:
+        runs.get(session, run_id).attempts = MAX_ATTEMPTS - 3  # to save time
     while not small.status(run_id).over:
         if small.exit_code("server"):
             small.start("server", die_at=Point("before", "server.pooling:_pool"))

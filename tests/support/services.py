@@ -63,7 +63,7 @@ class Postgres(_Service):
             self.user = "nobody"
             shutil.chown(self.folder, self.user)
         subprocess.run(
-            [initdb, "-D", "data", "-U", "fedval", "-A", "trust", "-E", "UTF8", "--no-locale", "-N"],
+            [initdb, "data", "-U", "fedval", "-A", "trust", "-E", "UTF8", "--no-locale", "-N"],
             cwd=self.folder, user=self.user, check=True, capture_output=True,
         )  # fmt: skip
         postgres = Path(initdb).with_name("postgres")
