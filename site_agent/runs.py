@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 from importlib.metadata import version
-from pathlib import Path
 from sqlite3 import Row
 
 import numpy as np
@@ -92,7 +91,7 @@ class Runs:
             return columns
         from site_agent.data.load import load_site
 
-        data = load_site(Path(approval["data_path"]), study)
+        data = load_site(self.home.folder / approval["data_path"], study)
         if data_digest(data.columns, data.absent) != digest:
             raise DataChangedError
         self.snapshots.save(digest, data.columns)

@@ -15,7 +15,7 @@ from site_agent.agent import Agent
 from site_agent.home import AgentError
 from site_agent.settings import Settings
 from tests.support.relay import Relay
-from tests.support.scripted_coordinator import Hospital, ScriptedCoordinator, agent_command
+from tests.support.scripted_coordinator import agent_command
 
 
 @pytest.fixture(autouse=True)
@@ -98,12 +98,6 @@ def test_an_invitation_works_once(coordinator, tmp_path):
     assert agent_command(tmp_path / "a", *enrol) == agent_command(tmp_path / "a", *enrol)
     assert "401" in agent_command(tmp_path / "b", *enrol, ok=False)
     assert "not enrolled" in agent_command(tmp_path / "b", "status", ok=False)
-
-
-@pytest.fixture
-def site(tmp_path):
-    with ScriptedCoordinator() as scripted:
-        yield Hospital(scripted, tmp_path)
 
 
 def test_a_redirect_is_not_followed(site):

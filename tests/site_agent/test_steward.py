@@ -13,17 +13,9 @@ from fedval_core.protocol.messages import ChainHead, Ended, Start, fingerprint
 from fedval_core.study.study import load_study
 from tests.support.scripted_coordinator import (
     STUDY,
-    Hospital,
-    ScriptedCoordinator,
     agent_command,
     patients,
 )
-
-
-@pytest.fixture
-def site(tmp_path):
-    with ScriptedCoordinator() as coordinator:
-        yield Hospital(coordinator, tmp_path)
 
 
 def release(site):

@@ -174,3 +174,8 @@ class Hospital:
 
     def snapshots(self):
         return list((self.home / "snapshots").glob("*"))
+
+
+def said(replies):
+    """Each reply in a word: its failure code, its decision, or its kind."""
+    return [getattr(r, "code", None) or getattr(r, "state", r.kind) for r in replies]

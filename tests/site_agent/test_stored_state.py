@@ -1,0 +1,48 @@
+"""Every release must open the folders that earlier ones wrote. Never regenerate a fixture.
+
+Their patients are synthetic, and their keys were made for them alone.
+"""
+
+import hashlib
+import shutil
+from pathlib import Path
+
+import pytest
+
+from fedval_core.protocol.messages import Question, Start
+from site_agent.agent import Agent
+from site_agent.settings import read_rules
+from tests.support.scripted_coordinator import agent_command
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+@pytest.fixture
+def home(tmp_path):
+    return shutil.copytree(FIXTURES / "agent-1", tmp_path / "home")
+
+
+def test_the_ledger_is_intact_and_readable(home, tmp_path):
+    assert "intact: 13 entries" in agent_command(home, "ledger", "verify")
+    assert "rows read: 300" in agent_command(home, "ledger", "show", 7)
+    agent_command(home, "ledger", "export", tmp_path / "out")
+    assert "auc, estimate" in (tmp_path / "out/numbers.csv").read_text("utf-8")
+
+
+def test_the_policy_and_the_history_are_kept(home):
+    assert "west" in agent_command(home, "peers", "list")
+    assert "r1" in agent_command(home, "results")
+    assert '"sequence": 12' in agent_command(home, "heads")
+    assert read_rules(home)["yearly"].requested_by == ("ana",)
+    with Agent(home) as agent:
+        assert (agent.identity.site, agent.settings.min_sites) == ("own", 3)
+
+
+def test_an_approval_still_serves_and_a_stored_answer_is_resent(home):
+    flow = '{"context":{"left_out":[],"borrowed":[]},"queries":{"flow":{"steps":1,"kind":"flow"}}}'
+    with Agent(home) as agent:
+        agent.policy.answer(Question(run="r2", number=1, round=flow))
+        agent.policy.join(Start(run="r3", study="s1"))
+        answer, join = agent.policy.outbox
+    assert hashlib.sha256(answer.payload).hexdigest() in agent_command(home, "ledger", "show", 13)
+    assert join.kind == "join"
