@@ -2,6 +2,7 @@
 
 import csv
 import io
+from bisect import bisect
 from codecs import BOM_UTF8
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -35,7 +36,8 @@ def read_delimited(chunks: Iterable[bytes], site: SiteFile, wanted: Wanted) -> T
         check_size(max(feeds, returns) - HEADER_ROWS)
     lines = max(feeds, returns)
     unfinished = not data.endswith((b"\n", b"\r"))
-    csv.field_size_limit(max(BLOCK, csv.field_size_limit()))
+    # Any cell that Arrow lets through spans at most two blocks.
+    csv.field_size_limit(max(2 * BLOCK, csv.field_size_limit()))
     head = list(islice(_lines(data[:BLOCK]), 2 * (site.header_row or 0) + 2 * HEADER_ROWS))
     separator, header = _separator_and_header(head, site, wanted)
     positions = wanted.choose(header.names)
@@ -184,9 +186,10 @@ class _Body:
             ) from None
         del self.data
         self.rows = self.table.num_rows + len(self.odd)
-        self.odd_rows = np.fromiter(self.odd, np.int64)
+        self.odd_rows = list(self.odd)
         self.lead_at = lead
         self.lead_cells = self.table.column(str(lead))
+        self.page: tuple[int, list[str]] = -1, []
 
     def _parse(self, types: dict[str, pa.DataType]) -> pa.Table:
         if not self.data.size:
@@ -214,14 +217,18 @@ class _Body:
     def lead(self, row: int) -> str:
         if row in self.odd:
             return "".join(self.odd[row][self.lead_at : self.lead_at + 1])
-        return self.lead_cells[row - int(np.searchsorted(self.odd_rows, row))].as_py()
+        # A spreadsheet may save a million empty rows, and Arrow is slow to give cells singly.
+        page, at = divmod(row - bisect(self.odd_rows, row), 256)
+        if page != self.page[0]:
+            self.page = page, self.lead_cells.slice(page * 256, 256).to_pylist()
+        return self.page[1][at]
 
     def column(self, at: int) -> Column:
         column = from_dictionaries(self.table.column(str(at)))
         if not self.odd:
             return column
         odd = ColumnBuilder().add("".join(row[at : at + 1]) for row in self.odd.values()).column()
-        places = self.odd_rows - np.arange(len(self.odd))
+        places = np.array(self.odd_rows) - np.arange(len(self.odd))
         codes = np.insert(column.codes, places, odd.codes + len(column.cells))
         return Column(column.cells + odd.cells, codes)
 

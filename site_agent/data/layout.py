@@ -86,8 +86,7 @@ def patient_rows(
     notes = []
     for row in bare.tolist():
         cell = lead(row)
-        own = table.columns[first].cell(row) if first in table.columns else None
-        if is_empty(cell) and is_empty(own):
+        if is_empty(cell):
             drop[row] = row not in ragged or all(map(is_empty, ragged[row]))
         elif _is_prose(cell):
             notes.append(row)

@@ -1,6 +1,7 @@
 """The site file: where a hospital's export is, and how its columns become variables."""
 
 import datetime
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
@@ -22,6 +23,14 @@ class Reading(Section):
     decimal: DecimalMark | None = None
     dates: DateOrder | None = None
     epoch: datetime.date | None = None
+
+    @field_validator("dates", mode="before")
+    @classmethod
+    def _as_a_pattern(cls, dates: Any) -> Any:
+        """Takes "DD/MM/YYYY" for "dmy"."""
+        if isinstance(dates, str):
+            return "".join(dict.fromkeys(filter(str.isalpha, dates.lower())))
+        return dates
 
     @field_validator("missing", mode="before")
     @classmethod
@@ -108,7 +117,7 @@ def read_site_file(path: Path) -> SiteFile:
     with path.open("rb") as stream:
         text = b"".join(as_utf8([stream.read(4 * MAX_CHARACTERS + 4)])).decode("utf-8-sig")
     try:
-        site = validate(SiteFile, read_toml(text))
+        site = validate(SiteFile, read_toml(re.sub("\r\n?", "\n", text)))
     except StudyError as error:
         hint = " Write a Windows path in single quotes, or with forward slashes."
         escaped = "\\" in text and ("TOML" in str(error) or str(error).startswith("file:"))

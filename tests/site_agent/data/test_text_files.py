@@ -199,6 +199,14 @@ def test_accents_are_read_wherever_in_a_long_file_they_begin(tmp_path, monkeypat
         assert_clean(load_text(tmp_path, data))
 
 
+@pytest.mark.parametrize("copies", [45_000, 100_000])
+def test_an_open_quote_in_a_large_file_stops(tmp_path, copies):
+    with stops("quotes = false"):
+        load_text(
+            tmp_path, with_notes("", "", "", '"open') + joined(*BODY).replace("\n", ",\n") * copies
+        )
+
+
 def test_too_many_rows_are_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(table, "MAX_ROWS", 1000)
     assert load_text(tmp_path, joined(TOP, *BODY * 250)).rows == 1000

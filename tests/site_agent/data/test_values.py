@@ -202,7 +202,7 @@ def test_the_column_settles_the_order_of_day_and_month(tmp_path):
     assert_column(tmp_path, "seen", ["03/04/2021", "13/04/2021"], [april, april + 10], "date")
     assert_column(tmp_path, "seen", ["03/04/2021", "03/14/2021"], [march, march + 10], "date")
     assert_column(tmp_path, "seen", ["03.04.2021"], [april], "date")
-    assert_column(tmp_path, "seen", ["03/04/2021"], [march], "date", dates="mdy")
+    assert_column(tmp_path, "seen", ["03/04/2021"], [march], "date", dates="MM/DD/YYYY")
     assert_column(tmp_path, "seen", ["21-04-03"], [april], "date", dates="ymd")
 
 
