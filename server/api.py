@@ -1,125 +1,229 @@
 """The JSON API for people and their scripts. Every request needs a user's token."""
 
-from collections.abc import Sequence
-from typing import Annotated
+from functools import cache
 
-from flask import Blueprint, Response, g, request
-from pydantic import BaseModel, Field, ValidationError
+from flask import Response, g
 from pydantic_core import to_json
 
-from fedval_core.protocol.messages import MAX_WAIT_SECONDS, Identifier
-from server import accounts, runs, schemas, sites, studies
-from server.errors import ForbiddenError
-from server.http import bearer_token, body, database, invalid, json_response, large_json
-from server.states import State
+from fedval_core.results import Result
+from server import accounts, downloads, history, registry, runs, sites, studies, trail
+from server import schemas as s
+from server.evidence import evidence
+from server.http import database, json_response, large_json
+from server.openapi import Api
+from server.verification import verify
 
-blueprint = Blueprint("api", __name__, url_prefix="/api")
-
-
-class Query(schemas.Request):
-    limit: Annotated[int, Field(ge=1, le=1000)] = 50
-    offset: Annotated[int, Field(ge=0, le=10**9)] = 0
-    study: Identifier | None = None
-    state: State | None = None
-    wait: Annotated[float, Field(ge=0, le=MAX_WAIT_SECONDS)] = 0
+api = Api()
+blueprint, route = api.blueprint, api.route
 
 
-@blueprint.before_request
-def authenticate() -> None:
-    token = bearer_token()
+@blueprint.get("/openapi.json")
+def description() -> Response:
+    return json_response(_description())
+
+
+@cache
+def _description() -> bytes:
+    return to_json(api.description())
+
+
+@route("GET", "/me", "read")
+def show_me() -> s.UserStatus:
+    """The user whose token this is."""
     with database().read() as session:
-        g.account = accounts.authenticate(session, token)
+        return accounts.status(accounts.named(session, g.account.name))
 
 
-@blueprint.get("/sites")
-def list_sites() -> Response:
+@route("GET", "/sites", "read")
+def list_sites() -> list[s.SiteStatus]:
+    """List the sites."""
     with database().read() as session:
-        return _json(sites.list_sites(session))
+        return sites.list_sites(session)
 
 
-@blueprint.post("/invitations")
-def invite_site() -> Response:
-    actor, new = _actor("administrator"), body(schemas.NewInvitation)
+@route("POST", "/invitations", "sites")
+def invite_site(body: s.NewInvitation) -> s.Invitation:
+    """Invite a site, or invite it again to replace its token or key."""
     with database().write() as session:
-        return _json(sites.invite(session, new.name, actor=actor, days=new.days))
+        return sites.invite(session, body.name, actor=g.account.name, days=body.days)
 
 
-@blueprint.post("/revocations")
-def revoke_site() -> Response:
-    actor, revocation = _actor("administrator"), body(schemas.Revocation)
+@route("POST", "/revocations", "sites")
+def revoke_site(body: s.Revocation) -> s.SiteStatus:
+    """Shut a site out, and end the runs that need it."""
     with database().write() as session:
-        return _json(sites.revoke(session, revocation.name, actor=actor, reason=revocation.reason))
+        return sites.revoke(session, body.name, actor=g.account.name, reason=body.reason)
 
 
-@blueprint.get("/studies")
-def list_studies() -> Response:
-    query = _query()
+@route("GET", "/studies", "read")
+def list_studies(query: s.Page) -> list[s.StudySummary]:
+    """List studies, newest first."""
     with database().read() as session:
-        return _json(studies.list_studies(session, limit=query.limit, offset=query.offset))
+        return studies.list_studies(session, limit=query.limit, offset=query.offset)
 
 
-@blueprint.post("/studies")
-def create_study() -> Response:
-    actor, new = _actor("administrator", "analyst"), body(schemas.NewStudy)
+@route("POST", "/studies", "run")
+def create_study(body: s.NewStudy) -> s.StudyStatus:
+    """Offer a study to sites.
+
+    The same text and roster give the same study, with its approvals.
+    """
     with database().read() as session:
-        study, versions = studies.read(session, new.text, new.files)
+        study, versions = studies.read(session, body.text, body.files)
     with database().write() as session:
-        study_id = studies.create(session, study, new.sites, actor=actor, versions=versions)
-        return _json(studies.status(session, study_id))
+        registry.require_adopted(session, versions.values())
+        created = studies.create(
+            session, study, body.sites, actor=g.account.name, versions=versions
+        )
+        return studies.status(session, created)
 
 
-@blueprint.get("/studies/<study_id>")
-def show_study(study_id: str) -> Response:
+@route("GET", "/studies/<study_id>", "read")
+def show_study(study_id: str) -> s.StudyStatus:
+    """A study's text, and each site's decision."""
     with database().read() as session:
-        return _json(studies.status(session, study_id))
+        return studies.status(session, study_id)
 
 
-@blueprint.get("/runs")
-def list_runs() -> Response:
+@route("GET", "/runs", "read")
+def list_runs(query: s.RunQuery) -> list[s.RunSummary]:
+    """List runs, newest first."""
     with database().read() as session:
-        return _json(runs.list_runs(session, **_query().model_dump(exclude={"wait"})))
+        return history.find_runs(session, query)
 
 
-@blueprint.post("/runs")
-def submit_run() -> Response:
-    actor, new = _actor("administrator", "analyst"), body(schemas.NewRun)
+@route("POST", "/runs", "run")
+def submit_run(body: s.NewRun) -> s.RunStatus:
+    """Start a run. It waits for approvals, and for sites that are away."""
     with database().write() as session:
-        run_id = runs.submit(session, new.study, actor=actor, days=new.days)
-        return _json(runs.status(session, run_id))
+        run_id = runs.submit(session, body.study, actor=g.account.name, days=body.days)
+        return runs.status(session, run_id)
 
 
-@blueprint.get("/runs/<run_id>")
-def show_run(run_id: str) -> Response:
-    return _json(runs.wait(database(), run_id, _query().wait))
+@route("GET", "/runs/<run_id>", "read")
+def show_run(run_id: str, query: s.Wait) -> s.RunStatus:
+    """A run's status: as soon as it is over, or after `wait` seconds."""
+    return runs.wait(database(), run_id, query.wait)
 
 
-@blueprint.post("/runs/<run_id>/cancel")
-def cancel_run(run_id: str) -> Response:
-    actor, cancellation = _actor("administrator", "analyst"), body(schemas.Cancellation)
+@route("POST", "/runs/<run_id>/cancel", "run")
+def cancel_run(run_id: str, body: s.Cancellation) -> s.RunStatus:
+    """End a run for good."""
     with database().write() as session:
-        runs.cancel(session, run_id, actor=actor, reason=cancellation.reason)
-        return _json(runs.status(session, run_id))
+        runs.cancel(session, run_id, actor=g.account.name, reason=body.reason)
+        return runs.status(session, run_id)
 
 
-@blueprint.get("/runs/<run_id>/result")
+@route("GET", "/runs/<run_id>/result", "read", gives=Result)
 def show_result(run_id: str) -> Response:
+    """A finished run's result, exactly as it was stored and hashed."""
     with database().read() as session:
         text = runs.result_text(session, run_id)
     return large_json(text)
 
 
-def _actor(*roles: str) -> str:
-    if g.account.role not in roles:
-        raise ForbiddenError(f"This needs the role of {' or '.join(roles)}.")
-    return g.account.name
+@route("GET", "/runs/<run_id>/files", "read")
+def list_files(run_id: str) -> list[s.RunFile]:
+    """The report, tables and figures of a finished run."""
+    return downloads.shelf().files(run_id)
 
 
-def _query() -> Query:
-    try:
-        return Query.model_validate(request.args.to_dict())
-    except ValidationError as error:
-        raise invalid(error) from None
+@route("GET", "/runs/<run_id>/files/<name>", "read")
+def download_file(run_id: str, name: str) -> Response:
+    """One of a run's files."""
+    return downloads.run_file(run_id, name)
 
 
-def _json(content: BaseModel | Sequence[BaseModel]) -> Response:
-    return json_response(to_json(content))
+@route("GET", "/runs/<run_id>/transcript", "transcripts")
+def download_transcript(run_id: str) -> Response:
+    """A run's queries and pooled sums, as JSON lines. Reading it is an audit event."""
+    return downloads.transcript(run_id, actor=g.account.name)
+
+
+@route("GET", "/history/performance", "read")
+def show_performance(query: s.ModelQuery) -> list[s.Headline]:
+    """AUC and O/E of a model and its versions, newest run first."""
+    with database().read() as session:
+        return history.headlines(session, query.model, limit=query.limit, offset=query.offset)
+
+
+@route("GET", "/history/comparison", "read")
+def compare_runs(query: s.Pair) -> list[s.Difference]:
+    """Two runs' main estimates, side by side."""
+    shelf = downloads.shelf()
+    return history.compare(shelf.result(query.first), shelf.result(query.second))
+
+
+@route("GET", "/versions", "read")
+def list_versions(query: s.VersionQuery) -> list[s.VersionSummary]:
+    """List model versions, newest first. Find NAME@NUMBER by `name` and `number`."""
+    with database().read() as session:
+        return registry.list_versions(session, query)
+
+
+@route("GET", "/versions/<int:version_id>", "read")
+def show_version(version_id: int) -> s.VersionStatus:
+    """A version's model file, lineage and proposals."""
+    with database().read() as session:
+        return registry.status(session, version_id)
+
+
+@route("GET", "/versions/<int:version_id>/evidence", "read")
+def show_evidence(version_id: int) -> s.Evidence:
+    """Coefficients before and after, the closed test, and apparent and held-out performance."""
+    version = show_version(version_id)
+    return evidence(downloads.shelf().result(version.run), version)
+
+
+@route("GET", "/versions/<int:version_id>/calculator", "read")
+def download_calculator(version_id: int) -> Response:
+    """A version as one HTML file that works offline."""
+    return downloads.calculator(show_version(version_id))
+
+
+@route("POST", "/versions/<int:version_id>/propose", "propose")
+def propose_version(version_id: int, body: s.Reason) -> s.VersionStatus:
+    """Propose a version for adoption."""
+    return _act(version_id, "propose", body)
+
+
+@route("POST", "/versions/<int:version_id>/adopt", "decide")
+def adopt_version(version_id: int, body: s.Reason) -> s.VersionStatus:
+    """Adopt a version that someone else proposed."""
+    return _act(version_id, "adopt", body)
+
+
+@route("POST", "/versions/<int:version_id>/reject", "decide")
+def reject_version(version_id: int, body: s.Reason) -> s.VersionStatus:
+    """Reject a version that someone else proposed."""
+    return _act(version_id, "reject", body)
+
+
+@route("POST", "/versions/<int:version_id>/withdraw", "decide")
+def withdraw_version(version_id: int, body: s.Reason) -> s.VersionStatus:
+    """Withdraw an adoption. New studies can no longer name the version."""
+    return _act(version_id, "withdraw", body)
+
+
+@route("GET", "/audit/events", "audit")
+def list_events(query: s.EventQuery) -> list[s.Event]:
+    """List audit events, newest first."""
+    with database().read() as session:
+        return trail.list_events(session, query)
+
+
+@route("GET", "/audit/export", "audit")
+def export_events(query: s.EventExport) -> Response:
+    """Every matching event, oldest first, as CSV or JSON lines."""
+    return downloads.events(query)
+
+
+@route("POST", "/audit/verification", "audit")
+def verify_trail(body: s.Checks) -> s.Verification:
+    """Verify the chain, the sites' heads and the stored records, and recompute the runs named."""
+    return verify(database(), body.heads, body.recompute)
+
+
+def _act(version_id: int, verb: str, body: s.Reason) -> s.VersionStatus:
+    with database().write() as session:
+        return registry.act(session, version_id, verb, actor=g.account.name, reason=body.reason)

@@ -8,6 +8,7 @@ from werkzeug.exceptions import HTTPException
 from fedval_core.errors import FedvalError
 from server import agent_api, api, monitoring
 from server.database import Database
+from server.downloads import Shelf
 from server.errors import UnavailableError
 from server.settings import Settings
 from server.tasks import Tasks
@@ -21,6 +22,7 @@ def create_app(settings: Settings, database: Database) -> Flask:
     app = Flask(__name__)
     app.config["MAX_CONTENT_LENGTH"] = MAX_BODY_BYTES
     app.extensions |= {"settings": settings, "database": database, "tasks": Tasks(database)}
+    app.extensions["shelf"] = Shelf(database)
     app.register_error_handler(FedvalError, _refusal)
     app.register_error_handler(HTTPException, _http_error)
     app.register_blueprint(monitoring.blueprint)

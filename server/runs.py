@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 from typing import Any
 
-from sqlalchemy import insert, literal, select
+from sqlalchemy import ColumnElement, insert, literal, select
 from sqlalchemy.orm import Session
 
 from fedval_core.results import Result
@@ -108,11 +108,12 @@ def list_runs(
     *,
     study: str | None = None,
     state: str | None = None,
+    where: Sequence[ColumnElement[bool]] = (),
     limit: int = 50,
     offset: int = 0,
 ) -> list[RunSummary]:
     """Newest first."""
-    query = select(Run, Study).join(Study).order_by(Run.submitted_at.desc())
+    query = select(Run, Study).join(Study).where(*where).order_by(Run.submitted_at.desc())
     if study:
         query = query.where(Run.study_id == study)
     if state:

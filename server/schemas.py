@@ -1,14 +1,32 @@
 """What the coordinator's services take and return. The API sends these as JSON."""
 
-from datetime import datetime
-from typing import Annotated, Literal
+from datetime import date, datetime
+from typing import Annotated, Literal, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from fedval_core.protocol.messages import MAX_SITES, Identifier, SiteName, Text
+from fedval_core.protocol.messages import (
+    MAX_SITES,
+    MAX_WAIT_SECONDS,
+    ChainHead,
+    Identifier,
+    SiteName,
+    Text,
+)
+from fedval_core.results import Estimate, Note
 
 INVITATION_DAYS = 7
 DEADLINE_DAYS = 30
+TOKEN_DAYS = 365
+MAX_ID = 2**31 - 1
+
+Role: TypeAlias = Literal["administrator", "analyst", "approver", "auditor"]
+RunState: TypeAlias = Literal[
+    "approving", "joining", "collecting", "pooling", "done", "failed", "cancelled"
+]
+VersionState: TypeAlias = Literal["candidate", "proposed", "adopted", "rejected", "withdrawn"]
+Words: TypeAlias = Annotated[str, Field(pattern=r"^[^\x00]*$", max_length=300)]
+Day: TypeAlias = Annotated[date, Field(ge=date(1970, 1, 1), le=date(9000, 1, 1))]
 
 
 class Schema(BaseModel):
@@ -43,6 +61,79 @@ class NewRun(Request):
 
 class Cancellation(Request):
     reason: Text = ""
+
+
+class Reason(Request):
+    reason: Text
+
+
+class NewToken(Request):
+    label: Words = ""
+    days: Annotated[float, Field(gt=0, le=3650)] = TOKEN_DAYS
+
+
+class SiteHeads(Request):
+    """What `fedval agent heads` prints."""
+
+    site: SiteName
+    heads: list[ChainHead]
+
+
+class Checks(Request):
+    heads: Annotated[list[SiteHeads], Field(max_length=MAX_SITES)] = []
+    recompute: Annotated[list[Identifier], Field(max_length=20)] = []
+
+
+class Page(Request):
+    limit: Annotated[int, Field(ge=1, le=1000)] = 50
+    offset: Annotated[int, Field(ge=0, le=10**9)] = 0
+
+
+class RunQuery(Page):
+    study: Identifier | None = None
+    state: RunState | None = None
+    search: Words | None = Field(None, description="Part of the study's title, or a run's id.")
+    model: Words | None = None
+    site: Words | None = None
+    by: Words | None = Field(None, description="Who submitted it.")
+    since: Day | None = None
+    until: Day | None = None
+
+
+class Wait(Request):
+    wait: Annotated[float, Field(ge=0, le=MAX_WAIT_SECONDS)] = 0
+
+
+class Pair(Request):
+    first: Identifier
+    second: Identifier
+
+
+class ModelQuery(Page):
+    model: Words
+
+
+class VersionQuery(Page):
+    name: Words | None = None
+    number: Annotated[int, Field(ge=1, le=MAX_ID)] | None = None
+    run: Identifier | None = None
+    state: VersionState | None = None
+
+
+class EventFilter(Request):
+    actor: Words | None = None
+    action: Words | None = Field(None, description="Such as run.finished, or just run.")
+    subject: Words | None = None
+    since: Day | None = None
+    until: Day | None = None
+
+
+class EventQuery(EventFilter, Page):
+    pass
+
+
+class EventExport(EventFilter):
+    format: Literal["csv", "jsonl"] = "csv"
 
 
 class Invitation(Schema):
@@ -95,7 +186,7 @@ class RunSummary(Schema):
     title: str
     synthetic: bool
     rehearsal: bool
-    state: Literal["approving", "joining", "collecting", "pooling", "done", "failed", "cancelled"]
+    state: RunState
     over: bool
     reason: str
     round: int
@@ -112,3 +203,139 @@ class ParticipantStatus(MemberStatus):
 class RunStatus(RunSummary):
     waiting_for: str  # in plain words; blank once the run is over
     sites: list[ParticipantStatus]
+
+
+class RunFile(Schema):
+    name: str
+    title: str
+    caption: str = ""
+
+
+class Headline(Schema):
+    """One model's main figures in one run."""
+
+    run: str
+    study_title: str
+    synthetic: bool
+    finished_at: datetime
+    model: str
+    title: str
+    version: str | None  # if the study took the model from the registry
+    n: float | None
+    events: float | None
+    auc: float | None
+    auc_low: float | None
+    auc_high: float | None
+    oe_ratio: float | None
+    oe_ratio_low: float | None
+    oe_ratio_high: float | None
+
+
+class Difference(Schema):
+    model: str
+    measure: str
+    first: Estimate | None
+    second: Estimate | None
+    change: float | None  # second less first
+
+
+class ProposalStatus(Schema):
+    state: Literal["proposed", "adopted", "rejected", "withdrawn"]
+    proposed_by: str
+    proposed_at: datetime
+    reason: str
+    decided_by: str | None
+    decided_at: datetime | None
+    decision_reason: str | None
+    withdrawn_by: str | None
+    withdrawn_at: datetime | None
+    withdrawal_reason: str | None
+
+
+class VersionSummary(Schema):
+    id: int
+    reference: str  # NAME@NUMBER, as a study names it
+    name: str
+    number: int
+    state: VersionState
+    method: str
+    term: str  # the marker of an extension
+    chosen: bool  # by the closed test
+    run: str
+    model: str  # its parent's name in that run
+    parent: str | None  # if the parent is a version too
+    synthetic: bool
+    created_at: datetime
+
+
+class VersionStatus(VersionSummary):
+    text: str
+    digest: str
+    proposals: list[ProposalStatus]
+    ancestors: list[VersionSummary]  # oldest first
+
+
+class Coefficient(Schema):
+    term: str
+    before: float | None
+    after: float | None
+
+
+class Evidence(Schema):
+    """What the run that made a version says about it."""
+
+    sites: list[str]
+    coefficients: list[Coefficient]
+    original: list[Estimate]  # the parent, as it was validated
+    closed_test: list[Estimate]
+    fitted: list[Estimate]  # what this version estimated
+    apparent: list[Estimate]
+    held_out: list[Estimate]
+    notes: list[Note]
+
+
+class Event(Schema):
+    sequence: int
+    time: str
+    actor: str
+    action: str
+    subject: str
+    details: str  # JSON, exactly as it was hashed
+    hash: str
+
+
+class Verification(Schema):
+    intact: bool
+    faults: list[str]  # the first hundred
+    fault_count: int
+    events: int
+    head: str
+    heads: dict[str, int]  # by site, the latest event that it vouches for
+    records: dict[str, int]  # how many of each kind were compared with their events
+    recomputed: list[str]
+
+
+class UserStatus(Schema):
+    id: int
+    name: str
+    role: Role
+    disabled: bool
+    has_password: bool
+    created_at: datetime
+
+
+class CredentialStatus(Schema):
+    id: int
+    kind: Literal["token", "session", "link"]
+    label: str
+    created_at: datetime
+    expires_at: datetime | None
+    last_used_at: datetime | None
+
+
+class Link(Schema):
+    """Lets one person choose a password, once."""
+
+    user: str
+    url: str = Field(repr=False)
+    expires_at: datetime
