@@ -59,7 +59,7 @@ def roc_band(
     """
     draws = [
         rng.multinomial(round(counts.sum()), counts / counts.sum(), BOOTSTRAPS)
-        for counts in coarsened(events, others, 64)
+        for counts in coarsened(events, others, 40)
     ]
     x, y = roc(*draws)
     # Laid end to end, all the curves are interpolated in one call.

@@ -14,7 +14,7 @@ from fedval_core.study.evaluation import Array
 MAX_DEGREE = 4
 _ALPHA = 0.05
 _CRITICAL = float(special.chdtri(1, _ALPHA))
-_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(48)
+_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(16)
 # A limit this far out on the logit scale is a risk of 0 or 1.
 _SATURATED = 16.0
 
@@ -71,13 +71,14 @@ def furthest(
     weighted = columns * patients
     products = (weighted[:, None] * columns).reshape(size * size, -1)
     delta, active = np.zeros_like(directions), np.arange(len(directions))
-    for _ in range(300):
-        v, change = directions[active], delta[active] @ columns
+    for iteration in range(300):
+        # Every direction starts from the same point, so one row serves them all at first.
+        v, change = directions[active], (delta[active] if iteration else delta[:1]) @ columns
         moved, moved_risk, variance = logistic_parts(eta + change)
         deviance = 2 * (moved - softplus - risk * change) @ patients
         gradient = (moved_risk - risk) @ weighted.T
         curvature = (variance @ products.T).reshape(-1, size, size) + 1e-12 * np.eye(size)
-        solved = np.linalg.solve(curvature, np.stack([v, gradient], axis=-1))
+        solved = np.linalg.solve(curvature, np.stack(np.broadcast_arrays(v, gradient), axis=-1))
         towards, back = solved[..., 0], solved[..., 1]
         # The step to the best point on the boundary of the deviance's quadratic model.
         room = np.maximum(limits[active] - deviance + (gradient * back).sum(axis=1), 0)
@@ -90,7 +91,7 @@ def furthest(
             deviance <= limits[active]
         )
         delta[active] += np.where(saturated[:, None], 0, step)
-        unsettled = np.einsum("ni,nij,nj->n", step, curvature, step) > 1e-5
+        unsettled = (step[:, None] @ curvature @ step[..., None]).ravel() > 1e-5
         unsettled |= np.abs(deviance - limits[active]) > 0.02
         active = active[unsettled & ~saturated]
         if not active.size:

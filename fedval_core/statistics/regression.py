@@ -72,10 +72,12 @@ def design(x: Array, basis: Basis) -> Array:
 
 def logistic_parts(eta: Array) -> tuple[Array, Array, Array]:
     """ln(1 + e^eta), the risk and its variance, without overflow."""
-    small = np.exp(-np.abs(eta))
-    inverse = 1 / (1 + small)
-    risk = np.where(eta > 0, 1, small) * inverse
-    return np.maximum(eta, 0) + np.log1p(small), risk, small * inverse * inverse
+    # Beyond this the odds would overflow, and the logarithm is eta itself.
+    bounded = np.minimum(eta, 300.0)
+    odds = np.exp(bounded)
+    complement = 1 / (1 + odds)
+    risk = odds * complement
+    return np.log1p(odds) + (eta - bounded), risk, risk * complement
 
 
 def likelihood(

@@ -14,6 +14,7 @@ stage:MODEL      steps of the model's own cohort flow that the patient passes
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from fedval_core.errors import StudyError
 from fedval_core.study.expressions import Expression, parse
@@ -53,6 +54,7 @@ def study_columns(study: Study) -> dict[str, NamedColumn]:
     return columns
 
 
+@lru_cache(maxsize=256)
 def listed_expressions(each: StudyModel) -> dict[str, Sequence[Expression]]:
     """A model's numbered columns, by role."""
     shares = []

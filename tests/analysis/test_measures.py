@@ -196,7 +196,7 @@ def test_belt_edges_lie_on_the_profile_likelihood_boundary(patients, bend, degre
     def room(beta):
         return critical_value(degree, 0.95) - 2 * (best.llf - log_likelihood(y, powers @ beta))
 
-    for point in columns(result, "belt", "equation").iloc[::28].itertuples():
+    for point in columns(result, "belt", "equation").iloc[::12].itertuples():
         at = logit(point.predicted) ** np.arange(degree + 1)
         for sign, edge in ((1, point.low95), (-1, point.high95)):
             limit = optimize.minimize(
@@ -213,7 +213,7 @@ def test_belt_names_where_risk_is_overestimated(result):
     (over,) = ranges.query("level == 0.95 and direction == 'over'").itertuples(index=False)
     inside = belt.predicted.between(over[2], over[3])
     assert list(inside) == list(belt.high95 < belt.predicted)
-    assert len(columns(result, "belt", "equation", subset="ward:a")) > 100
+    assert len(columns(result, "belt", "equation", subset="ward:a")) > 50
 
 
 def test_a_model_fitted_here_gets_the_internal_test(rows):

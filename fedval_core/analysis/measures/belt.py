@@ -91,7 +91,7 @@ def _bands(view: Scored, fitted: Fit, line: tuple[float, float], limits: Array) 
     _, merged = np.unique(np.floor(view.points / _SUPPORT_WIDTH), return_inverse=True)
     weights = np.bincount(merged, view.weights)
     points = np.bincount(merged, view.weights * view.points) / weights
-    support, grid = design(points, basis), drawn_range(view, 100)
+    support, grid = design(points, basis), drawn_range(view, 50)
     at_grid = design(grid, basis)
     eta = grid + beta @ at_grid
     # Axes: level, side of the belt, grid point.
