@@ -6,6 +6,11 @@ import pyarrow as pa
 from site_agent.data.table import Column
 
 
+def release_memory() -> None:
+    """Arrow keeps what it has freed for its next read, and the run needs it more."""
+    pa.default_memory_pool().release_unused()
+
+
 def from_dictionaries(array: pa.ChunkedArray) -> Column:
     """From dictionary-encoded chunks whose indices have no nulls."""
     chunks = [chunk for chunk in array.unify_dictionaries().chunks if len(chunk)]
@@ -14,8 +19,8 @@ def from_dictionaries(array: pa.ChunkedArray) -> Column:
     codes = np.concatenate([np.from_dlpack(chunk.indices) for chunk in chunks])
     distinct = chunks[0].dictionary
     del chunks
-    if len(distinct) > 100_000:
-        pa.default_memory_pool().release_unused()
+    if len(codes) > 100_000:
+        release_memory()
     return Column(distinct.to_pylist(), codes)
 
 

@@ -36,10 +36,13 @@ def read_export(path: Path, site: SiteFile, wanted: Wanted) -> Table:
             from site_agent.data.workbook import read_workbook
 
             return read_workbook(path, site, wanted)
+        from site_agent.data.arrow import release_memory
         from site_agent.data.delimited import read_delimited
 
         with _opened(path, start) as stream:
-            return read_delimited(chunks(stream, size), site, wanted)
+            table = read_delimited(chunks(stream, size), site, wanted)
+        release_memory()
+        return table
     except (EOFError, zlib.error, gzip.BadGzipFile, zipfile.BadZipFile, NotImplementedError):
         raise DataError("The file is damaged or cut off. Export or copy it again.") from None
 

@@ -1,5 +1,6 @@
 """A site's patients, coded as the study's expressions need them."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -91,12 +92,16 @@ def _code(table: Table, matcher: Matcher) -> SiteData:
         raise DataError("There are column names, but no rows of patients. Export it again.")
     columns, sources, problems, faults = {}, {}, [], []
     warnings = [*table.warnings, *plan.warnings]
+    readers = Counter(plan.positions.values())
     for name, position in plan.positions.items():
         coder = Coder(name, matcher.variables[name], matcher.entry(name), table, position)
         try:
             columns[name] = coder.values()
         except DataError as error:
             faults.append(error)
+        readers[position] -= 1
+        if not readers[position]:
+            del table.columns[position]  # to make room for the next variable
         problems += coder.problems
         warnings += coder.warnings
         sources[name] = f"column {quoted(coder.heading)}" + f", from {coder.converted_from}" * bool(

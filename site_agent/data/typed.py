@@ -16,7 +16,7 @@ def read_parquet(path: Path, wanted: Wanted) -> Table:
     import pyarrow as pa
     import pyarrow.parquet
 
-    from site_agent.data.arrow import from_arrow
+    from site_agent.data.arrow import from_arrow, release_memory
 
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
@@ -26,6 +26,7 @@ def read_parquet(path: Path, wanted: Wanted) -> Table:
                 at: from_arrow(file.read([header[at]]).column(header[:at].count(header[at])))
                 for at in wanted.choose(header)
             }
+            release_memory()
             return Table(header, columns, numbered(file.metadata.num_rows))
     except (pa.ArrowException, OSError, OverflowError) as error:
         raise DataError(
