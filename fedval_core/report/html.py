@@ -1,19 +1,73 @@
-"""The report as one self-contained HTML file."""
+"""The report as HTML: one self-contained file, or a part of another page."""
 
-from html import escape
+import base64
+import hashlib
+from collections.abc import Callable
+from functools import cache
+from importlib import resources
+from typing import TypeAlias
 
-from fedval_core.report.estimates import COLUMNS
+import jinja2
+from markupsafe import Markup
+
+from fedval_core.report.compose import compose
+from fedval_core.report.document import Document, FigureSpec, Paragraph, Table
+from fedval_core.report.figures import image
 from fedval_core.results import Result
 
+FigureUrl: TypeAlias = Callable[[FigureSpec], str]
 
-def render_report(result: Result, *, run: str = "") -> str:
-    rows = [COLUMNS, *([getattr(row, column) for column in COLUMNS] for row in result.estimates)]
-    body = "".join(
-        "<tr>" + "".join(f"<td>{escape('' if cell is None else str(cell))}" for cell in row)
-        for row in rows
+_PIXELS_PER_INCH = 116
+
+
+def render_report(result: Result, *, run: str = "", figure_url: FigureUrl | None = None) -> str:
+    """With `figure_url`, figures are linked from the page's own origin and none is drawn."""
+    document = compose(result, run=run)
+    digest = base64.b64encode(hashlib.sha256(stylesheet().encode()).digest()).decode()
+    images = "'self'" if figure_url else "data:"
+    policy = (
+        f"default-src 'none'; img-src {images}; style-src 'sha256-{digest}'; "
+        "base-uri 'none'; form-action 'none'"
     )
-    title = escape(result.study.title + " (synthetic data)" * result.study.file.synthetic)
-    return (
-        f'<!doctype html><meta charset="utf-8"><title>{title}</title><h1>{title}</h1>'
-        f"<p>Run {escape(run)}</p><table>{body}</table>"
+    page = _templates().get_template("page.html.jinja")
+    return page.render(
+        title=document.title,
+        policy=policy,
+        stylesheet=Markup(stylesheet()),
+        body=_body(document, figure_url or _data_url, titled=True),
     )
+
+
+def report_fragment(result: Result, *, figure_url: FigureUrl, run: str = "") -> Markup:
+    """The report without its title, for a page that links `stylesheet()`."""
+    return _body(compose(result, run=run), figure_url, titled=False)
+
+
+@cache
+def stylesheet() -> str:
+    return (resources.files(__package__) / "report.css").read_text(encoding="utf-8")
+
+
+def _body(document: Document, figure_url: FigureUrl, *, titled: bool) -> Markup:
+    body = _templates().get_template("report.html.jinja")
+    return Markup(
+        body.render(document=document, url=figure_url, titled=titled, pixels=_PIXELS_PER_INCH)
+    )
+
+
+def _data_url(spec: FigureSpec) -> str:
+    return f"data:image/svg+xml;base64,{base64.b64encode(image(spec, 'svg')).decode()}"
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "templates"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.tests["paragraph"] = lambda block: isinstance(block, Paragraph)
+    environment.tests["table"] = lambda block: isinstance(block, Table)
+    return environment

@@ -1,0 +1,157 @@
+"""Numbers and lists as a reader sees them. This is the only place where they are rounded."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+from fedval_core.report.document import DASH, Cell
+from fedval_core.results import Estimate
+
+Format: TypeAlias = Callable[[float], str]
+
+MEASURE_NAMES = {
+    "n": "Patients",
+    "events": "Events",
+    "auc": "AUC",
+    "oe_ratio": "O/E",
+    "citl": "Calibration intercept",
+    "slope": "Calibration slope",
+    "brier": "Brier score",
+}
+# XML, and so SVG and Word, cannot hold these at all.
+_UNWRITABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+
+
+def writable(text: str) -> str:
+    return _UNWRITABLE.sub(" ", text)
+
+
+def number(value: float, digits: int = 2) -> str:
+    text = f"{value:z,.{digits}f}" if abs(value) < 1e9 else f"{value:.2e}"
+    return text.replace("-", "−")
+
+
+def count(value: float) -> str:
+    return number(value, 0)
+
+
+def significant(value: float, digits: int = 4) -> str:
+    """For values of any size, such as coefficients and medians."""
+    if abs(value) >= 10 ** (digits - 1):
+        return count(value)
+    return f"{value:z.{digits}g}".replace("-", "−")
+
+
+def percent(share: float) -> str:
+    """Never shows none or all for a share that is not."""
+    if 0 < share < 0.0005:
+        return "<0.1%"
+    return ">99.9%" if 0.9995 <= share < 1 else f"{number(100 * share, 1)}%"
+
+
+def threshold(risk: float) -> str:
+    """As the study gave it."""
+    return f"{100 * risk:.10g}%"
+
+
+def p_value(p: float) -> str:
+    """Keeps a p just under 0.05 from being shown as 0.050."""
+    return "<0.001" if p < 0.001 else "<0.05" if 0.0495 <= p < 0.05 else f"{p:.3f}"
+
+
+def p_phrase(p: float) -> str:
+    shown = p_value(p)
+    return f"p < {shown[1:]}" if shown[0] == "<" else f"p = {shown}"
+
+
+_FORMATS: dict[str, Format] = {
+    measure: shown
+    for shown, measures in (
+        (count, "n events lost_to_follow_up sample_size giviti_degree"),
+        (percent, "sensitivity specificity ppv npv observed_risk survival i2 missing_information"),
+        (partial(number, digits=1), "avoided_per_100"),
+        (partial(number, digits=2), "oe_ratio citl slope standardised_net_benefit own_intercept"),
+        (partial(number, digits=4), "net_benefit net_benefit_gain"),
+        (significant, "refit extension extension_with_slope"),
+    )
+    for measure in measures.split()
+}
+
+
+def format_of(estimate: Estimate) -> Format:
+    # These two are intervals for the measure that their term names.
+    measure = estimate.term if estimate.measure.endswith("_interval") else estimate.measure
+    return _FORMATS.get(measure, partial(number, digits=3))
+
+
+def blank(reason: str = "") -> Cell:
+    return Cell("withheld" if reason.startswith("withheld") else DASH, note=reason, state="blank")
+
+
+def span(low: float | None, high: float | None, shown: Format) -> str:
+    return "" if low is None or high is None else f"{shown(low)} to {shown(high)}"
+
+
+def value_cell(value: float | None, shown: Format, reason: str = "") -> Cell:
+    return blank(reason) if value is None else Cell(shown(value))
+
+
+def estimate_cell(estimate: Estimate | None, *, noted: bool = True) -> Cell:
+    """`noted` is false where the table has its own place for a known value's note."""
+    if estimate is None or estimate.estimate is None:
+        return blank(estimate.note if estimate else "")
+    shown = format_of(estimate)
+    limits = span(estimate.low, estimate.high, shown)
+    return Cell(shown(estimate.estimate), limits, estimate.note if noted else "")
+
+
+def interval_cell(estimate: Estimate | None) -> Cell:
+    if estimate is None or estimate.low is None:
+        return blank(estimate.note if estimate else "")
+    return Cell(span(estimate.low, estimate.high, format_of(estimate)))
+
+
+def p_cell(estimate: Estimate | None) -> Cell:
+    if estimate is None or estimate.p is None:
+        return blank(estimate.note if estimate and estimate.estimate is None else "")
+    return Cell(p_value(estimate.p))
+
+
+def statistic_cell(estimate: Estimate | None) -> Cell:
+    """A test's p, over its statistic."""
+    if estimate is None or estimate.estimate is None or estimate.p is None:
+        return blank(estimate.note if estimate else "")
+    return Cell(p_phrase(estimate.p), f"statistic {number(estimate.estimate)}", estimate.note)
+
+
+def observed_cell(line: Mapping[str, Any]) -> Cell:
+    """The observed risk in a row of a stored table."""
+    if line["observed"] is None:
+        return blank("no patients, or too few")
+    return Cell(percent(line["observed"]), span(line["low"], line["high"], percent))
+
+
+def inline(cell: Cell) -> str:
+    return f"{cell.text} ({cell.detail})" if cell.detail else cell.text
+
+
+def plural(amount: float, noun: str) -> str:
+    return f"{count(amount)} {noun}{'s' * (round(amount) != 1)}"
+
+
+def listed(items: Sequence[str], most: int = 8) -> str:
+    """ "a, b and c", cut short where there are many."""
+    if len(items) > most:
+        items = [*items[: most - 1], f"{len(items) - most + 1} others"]
+    if len(items) < 2:
+        return "".join(items)
+    if any(", " in each or " and " in each for each in items):
+        return f"{'; '.join(items[:-1])}; and {items[-1]}"
+    return f"{', '.join(items[:-1])} and {items[-1]}"
+
+
+def sentences(*parts: str) -> str:
+    """Joins those that are not empty, and ends each with a full stop if it has none."""
+    kept = [part.strip() for part in parts if part.strip()]
+    return " ".join(part if part[-1] in ".?!" else f"{part}." for part in kept)

@@ -1,0 +1,1 @@
+"""The figures. Each is described when the report is composed, and drawn only on demand."""

@@ -1,0 +1,1 @@
+"""The sections of the report. Each turns a result into blocks of the document."""

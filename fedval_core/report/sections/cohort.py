@@ -1,0 +1,151 @@
+"""Who was analysed: the flow, missing values, characteristics and case mix."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+
+from fedval_core.report.display import (
+    Format,
+    blank,
+    count,
+    number,
+    percent,
+    sentences,
+    significant,
+    span,
+    value_cell,
+)
+from fedval_core.report.document import Block, Cell, Paragraph, Row, row, tabulate
+from fedval_core.report.plots.flow import flow_figure
+from fedval_core.report.reading import Reading
+
+_COLUMNS = ("all", "no_event", "event")
+_MOST_BANDS = 7
+_TOO_FEW = "too few patients, here or in a cell from which this one would follow"
+_CASE_MIX: dict[str, Format] = {
+    "count": count,
+    "share": percent,
+    "median": significant,
+    "auc": partial(number, digits=3),
+}
+
+
+def cohort(reading: Reading) -> list[Block]:
+    return [*_flow(reading), *_missing(reading), *_characteristics(reading), *_case_mix(reading)]
+
+
+def _flow(reading: Reading) -> list[Block]:
+    def steps(lines: list[dict]) -> Iterator[Row]:
+        for line in lines:
+            excluded = "" if line["excluded"] is None else count(line["excluded"])
+            yield row(line["step"], excluded, value_cell(line["remaining"], count))
+
+    rows = [row("The study", style="group"), *steps(reading.lines("flow"))]
+    # Models that lose the same patients at every step share their rows.
+    flows: dict[tuple, list[str]] = {}
+    for model in reading.models:
+        own = tuple(
+            tuple(each.cells) for each in steps(reading.lines("flow", model, "", "all")[1:])
+        )
+        flows.setdefault(own, []).append(reading.names[model])
+    for own, names in flows.items():
+        rows += [row("; ".join(names), style="group"), *map(Row, own)]
+    legend = "Each step keeps the patients who meet it. A model starts from the study's last line."
+    header = ["Step", "Excluded", "Remaining"]
+    return [*flow_figure(reading), *tabulate("Patients at each step", header, rows, legend)]
+
+
+def _missing(reading: Reading) -> list[Block]:
+    lines = [line for line in reading.lines("missing") if line["patients"]]
+    gaps = sorted((line for line in lines if line["missing"]), key=lambda line: -line["missing"])
+    if not gaps:
+        return [Paragraph("No included patient had any.", "Missing values.")] if lines else []
+    rows = [
+        row(
+            reading.label(line["variable"]),
+            count(line["missing"]),
+            percent(line["missing"] / line["patients"]),
+        )
+        for line in gaps
+    ]
+    legend = sentences(
+        f"Among the {count(gaps[0]['patients'])} included patients",
+        "The other variables were complete" * (len(gaps) < len(lines)),
+    )
+    return tabulate("Missing values", ["Variable", "Missing", "Share"], rows, legend)
+
+
+def _characteristics(reading: Reading) -> list[Block]:
+    lines, rows, previous = reading.lines("table1"), [], None
+    if not lines[0]["all"]:
+        return []
+    for line in lines:
+        cells = [_characteristic(line, column) for column in _COLUMNS]
+        variable = reading.study.variables.get(line["variable"])
+        if line["statistic"] != "count" or (variable and variable.type == "boolean"):
+            rows.append(row(line["label"], *cells))
+        else:
+            rows += [row(line["label"], "", "", "")] * (line["variable"] != previous)
+            rows.append(row(line["level"], *cells, style="indented"))
+        previous = line["variable"]
+    for model, each in reading.study.models.items():
+        if each.outcome.root == reading.study.outcome.root and (bands := _bands(reading, model)):
+            rows.append(row(reading.names[model], "", "", ""))
+            totals = [sum(band[i] for _, band in bands) for i in range(len(_COLUMNS))]
+            for name, band in bands:
+                shares = zip(band, totals, strict=True)
+                cells = [
+                    Cell(f"{count(n)}" + (f" ({percent(n / of)})" if of else ""))
+                    for n, of in shares
+                ]
+                rows.append(row(name, *cells, style="indented"))
+    legend = sentences(
+        "Median (quartiles), or patients (share of those with a value). The event is: "
+        + reading.describe(reading.study.outcome),
+        "Medians and quartiles come from pooled histograms",
+        "No imputed value is counted" * reading.imputes,
+    )
+    header = ["Characteristic", "All", "Without the event", "With the event"]
+    return tabulate("Characteristics of the patients", header, rows, legend)
+
+
+def _characteristic(line: dict, column: str) -> Cell:
+    value, share = line[column], line[f"{column}_share"]
+    if value is None:
+        return blank(_TOO_FEW)
+    if line["statistic"] == "median":
+        shown = partial(significant, digits=3 if abs(value) < 100 else 4)
+        return Cell(
+            f"{shown(value)} ({span(line[f'{column}_low'], line[f'{column}_high'], shown)})"
+        )
+    return Cell(count(value) + ("" if share is None else f" ({percent(share)})"))
+
+
+def _bands(reading: Reading, model: str) -> list[tuple[str, tuple[float, float, float]]]:
+    """The model's risk groups or else runs of its scores, each with counts for the columns."""
+    named = [(line["group"], [line]) for line in reading.lines("groups", model, "risk_group")]
+    if not named and (scores := reading.lines("scores", model)):
+        step = math.ceil(len(scores) / _MOST_BANDS)
+        for run in (scores[start : start + step] for start in range(0, len(scores), step)):
+            ends = run[0]["score"].split(" to ")[0], run[-1]["score"].split(" to ")[-1]
+            named.append((f"score {' to '.join(dict.fromkeys(ends))}", run))
+    bands = []
+    for name, run in named:
+        patients, events = (sum(line[key] for line in run) for key in ("n", "events"))
+        bands.append((name, (patients, patients - events, events)))
+    return bands
+
+
+def _case_mix(reading: Reading) -> list[Block]:
+    def rows(model: str) -> Iterator[Row]:
+        for line in reading.lines("case_mix", model):
+            shown = _CASE_MIX[line["statistic"]]
+            name = line["characteristic"] + ", median" * (line["statistic"] == "median")
+            here = value_cell(line["here"], shown, "not estimable for these patients")
+            yield row(name, shown(line["development"]), here)
+
+    legend = sentences("As far as each model's file records that cohort", reading.observed_note)
+    header = ["Characteristic", "Development cohort", "This study"]
+    return tabulate(
+        "Case mix beside the development cohort", header, reading.by_model(rows), legend
+    )

@@ -1,0 +1,46 @@
+"""Time to the event, by risk group."""
+
+from collections.abc import Iterator
+
+from fedval_core.report.display import blank, count, estimate_cell, sentences, statistic_cell
+from fedval_core.report.document import Block, Row, row, tabulate
+from fedval_core.report.plots.survival import survival_figures
+from fedval_core.report.reading import Reading
+
+
+def survival(reading: Reading) -> list[Block]:
+    if reading.study.file.survival is None:
+        return []
+    horizon, subset = reading.study.file.survival.horizon, reading.observed
+
+    def groups(model: str) -> Iterator[Row]:
+        for found in reading.estimates(model, "survival"):
+            curve = reading.table("survival", model, found.term)
+            at_risk = [curve.rows()[day]["at_risk"] for day in (0, -1)] if curve else []
+            sizes = [*map(count, at_risk)] or [blank(found.note)] * 2
+            yield row(found.term, *sizes, estimate_cell(found))
+
+    tests = [
+        row(
+            reading.names[model],
+            statistic_cell(reading.estimate(model, "logrank", subset=subset)),
+            reading.cell(model, "lost_to_follow_up", subset=subset),
+        )
+        for model in reading.models
+    ]
+    legend = sentences(
+        "Kaplan-Meier estimates with 95% intervals on the log scale. A model with no risk groups "
+        "is split into thirds",
+        reading.observed_note,
+    )
+    header = ["Risk group", "Patients", f"At risk on day {horizon}", "Free of the event"]
+    return [
+        *survival_figures(reading, horizon),
+        *tabulate(f"Survival to day {horizon}", header, reading.by_model(groups), legend),
+        *tabulate(
+            "Differences between risk groups",
+            ["Model", "Log-rank test", f"Censored before day {horizon}"],
+            tests,
+            reading.observed_note,
+        ),
+    ]
