@@ -49,9 +49,10 @@ class Coordinator:
         with ExitStack() as stack:
             wake = None
             if settings.broker_url:
-                self._start_worker(settings, stack)
-                from worker.celery_app import Publisher
+                from worker.celery_app import Publisher, borrowed_queue
 
+                stack.enter_context(borrowed_queue(settings))
+                self._start_worker(settings, stack)
                 wake = Publisher(settings)
                 stack.callback(wake.close)
             from server.serving import Server
@@ -152,10 +153,6 @@ class Coordinator:
                 self._worker_spoke.set()
 
         threading.Thread(target=listen, daemon=True).start()
-
-        from worker.celery_app import borrowed_queue
-
-        stack.enter_context(borrowed_queue(settings))
 
     def _check_worker(self) -> None:
         if self._worker and self._worker.poll() is not None:

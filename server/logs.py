@@ -10,7 +10,7 @@ _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime", "data"}
 _SECRETS = re.compile(r"(?<=://)[^/\s]*(?=@)|(?<=password=)[^\s&\"]+|fedval_[a-z]+_[0-9a-f]{48}")
 
 
-class _Formatter(logging.Formatter):
+class Formatter(logging.Formatter):
     def __init__(self, style: str) -> None:
         super().__init__()
         self._json = style == "json"
@@ -34,7 +34,7 @@ class _Formatter(logging.Formatter):
 def configure(style: str) -> None:
     """Send this process's logs to standard error."""
     handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter(style))
+    handler.setFormatter(Formatter(style))
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.getLogger("fedval").setLevel(logging.INFO)
     logging.captureWarnings(True)
