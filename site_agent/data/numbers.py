@@ -19,7 +19,7 @@ from site_agent.data.units import Units
 JUST_ABOVE = 1e-5
 
 _NUMBER = re.compile(
-    r"(?P<bound>[<>]=?|[≤≥])? ?(?P<sign>[-+]?)[$€£]? ?"
+    r"(?P<bound>[<>]=?|[≤≥])? ?[$€£]?(?P<sign>[-+]?)[$€£]? ?"
     r"(?P<digits>[.,]?\d(?:[\d.,'’]|(?<=\d) (?=\d{3}))*)"
     r"(?P<power>e[-+]?\d{1,3})?\+? ?[$€£]?(?P<unit>(?:\D|10\^).*)?"
 )
