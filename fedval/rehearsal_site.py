@@ -13,11 +13,16 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from fedval_core.errors import FedvalError
+from fedval_core.study.documents import Section
 from site_agent.agent import Agent
 from site_agent.data.load import load_site
 from site_agent.enrolment import enrol
 from site_agent.runs import parsed_study
 from site_agent.settings import Settings
+
+# Once here, before the sites are forked, instead of on first use in each of them.
+for _section in Section.__subclasses__():
+    _section.model_rebuild()
 
 
 class _Site:

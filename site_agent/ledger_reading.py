@@ -15,6 +15,8 @@ from site_agent import ledger
 from site_agent.home import Home
 from site_agent.ledger import Entry, Released
 
+# Columns that hold whole-number codes, not measurements.
+_CODED = ("outcome", "subgroup:", "level:", "raised:", "share:", "stage:", "bin:", "follow_up")
 _MEANINGS = {
     "flow": "patients left at each step of the cohort flow",
     "overlap": "patients in both of each pair of populations",
@@ -41,7 +43,7 @@ def summary(entry: Entry) -> str:
         case "join":
             return f"joined a run of study {detail['study']}, with min_group {detail['min_group']}"
         case "answer":
-            return f"round {detail['round']}: {detail['queries']} sums, {detail['bytes']:,} bytes"
+            return f"round {detail['round']}: {detail['bytes']:,} bytes"
         case "failure":
             variable = f" ({detail['variable']})" if detail["variable"] else ""
             return f"said that this site {FAILURES[detail['code']]}{variable}"
@@ -118,29 +120,40 @@ def _column(column: Any) -> str:
     return f"a weighted sum of {', '.join(map(_column, column['columns']))}"
 
 
-def _axes(query: dict[str, Any], shape: tuple[int, ...]) -> list[list[str]]:
-    def numbered(word: str, size: int, first: int = 0) -> list[str]:
-        return [f"{word} {first + at}" for at in range(size)]
+def _cells(key: dict[str, Any]) -> list[str]:
+    """What each slot of a key holds: the values from its own start up to the next one's."""
+    name, cuts = _column(key["column"]), key.get("cuts")
+    firsts = range(1, key["bins"]) if cuts is None else cuts
+    starts = [f"{key['start'] + first * key['step']:.8g}" for first in firsts]
+    labels = [f"{name} under {starts[0]}" if starts else f"any {name}"]
+    labels += [f"{name} from {start}" for start in starts]
+    if cuts is None and (key["start"], key["step"]) == (0, 1) and name.startswith(_CODED):
+        labels = [f"{name} = {code}" for code in range(key["bins"])]
+    labels += [f"{name} missing"] * key.get("missing", False)
+    merged = {to for slot, to in enumerate(key.get("merge") or ()) if to != slot}
+    return [label + " and merged cells" * (at in merged) for at, label in enumerate(labels)]
 
-    def optional(word: str, size: int, first: int = 0) -> list[str]:
-        return numbered(word, size, first) if size > 1 else [""]
+
+def _axes(query: dict[str, Any], shape: tuple[int, ...]) -> list[list[str]]:
+    def numbered(word: str, size: int) -> list[str]:
+        return [f"{word} {at + 1}" for at in range(size)]
 
     def then(names: list[str], word: str, size: int) -> list[str]:
-        return names + numbered(word, size - len(names), 1)
+        return names + numbered(word, size - len(names))
 
-    sets = optional("imputed set", shape[0], 1)
+    sets = numbered("imputed set", shape[0]) if shape[0] > 1 else [""]
     match query["kind"]:
         case "flow":
             return [then(["rows read"], "left after step", shape[0])]
         case "count":
-            keys = zip(query["keys"], shape[1:], strict=True)
-            return [sets, *(numbered(f"{_column(key['column'])} cell", n) for key, n in keys)]
+            return [sets, *map(_cells, query["keys"])]
         case "moments":
             columns = [*query["columns"], *(term["column"] for term in query.get("terms", []))]
             names = ["patients", *(f"sum of {_column(each)}" for each in columns)]
-            return [sets, optional("cell", shape[1]), then(names, "sum of products", shape[2])]
+            cells = _cells(query["by"]) if query.get("by") else [""]
+            return [sets, cells, then(names, "sum of products", shape[2])]
         case "logistic":
-            names = ["log-likelihood", *numbered("gradient", len(query["coefficients"][0]), 1)]
+            names = ["log-likelihood", *numbered("gradient", len(query["coefficients"][0]))]
             return [sets, then(names, "information", shape[1])]
         case "site_mean":
             return [["sites", "1 / patients", "mean", "mean squared"]]
@@ -149,4 +162,4 @@ def _axes(query: dict[str, Any], shape: tuple[int, ...]) -> list[list[str]]:
         case "site_results":
             measures = then(list(SITE_MEASURES), "net benefit at threshold", shape[0])
             return [measures, ["estimate", "standard error", "degrees of freedom"]]
-    return [numbered("pair" if query["kind"] == "overlap" else "sum", n, 1) for n in shape]
+    return [numbered("pair" if query["kind"] == "overlap" else "sum", n) for n in shape]

@@ -19,7 +19,7 @@ def sections(review: Review) -> Iterator[tuple[str, list[str]]]:
             for key, text in study.file.about
             if text
         ),
-        f"Outcome: {study.outcome.text}",
+        f"Outcome, as computed: {study.outcome.text}",
         f"Patients: {' and '.join(f'({each})' for each in study.file.include) or 'all rows'}",
         f"Models: {', '.join(study.models)}",
         *(f"Outcome for {n}: {m.use.outcome}" for n, m in study.models.items() if m.use.outcome),

@@ -21,7 +21,7 @@ S = TypeVar("S", bound=Section)
 
 
 class Settings(Section):
-    format: Literal[1] = Field(default=1, description="Of this file.")
+    format: Literal[1] = Field(default=1, description="The version of this file's format.")
     coordinator: str = Field(description="The coordinator's address.")
     ca_file: str = Field(
         default="", description="A certificate authority (PEM) to trust beside those of the system."

@@ -82,12 +82,12 @@ class Steward:
                 self.policy.decide(row, "declined", reason="The agent cannot read this study.")
         log.info("Study %s awaits review: %s", offer.study, printable(title))
 
-    def refresh(self) -> None:
+    def refresh(self, *, patience: float = -1) -> None:
         """Fetch new offers, and leave everything else to the agent."""
         for task in self.policy.send().tasks:
             if isinstance(task, Offer):
                 self.receive(task)
-        self.policy.tell(patience=5)
+        self.policy.tell(patience=patience)
 
     def find(self, study_id: str) -> Row:
         if row := self.runs.study(study_id):

@@ -69,7 +69,7 @@ def _contact(agent: "Agent", *, note: str) -> None:
     from site_agent.connection import CoordinatorError
 
     try:
-        agent.steward.refresh()
+        agent.steward.refresh(patience=5)
     except (CoordinatorError, Timeout) as error:
         cause = "The coordinator is slow to reply." if isinstance(error, Timeout) else error
         click.echo(f"{cause} {note}", err=True)

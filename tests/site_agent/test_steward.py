@@ -10,6 +10,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from fedval_core.analysis.disclosure import describe
 from fedval_core.protocol.messages import ChainHead, Ended, Start, fingerprint
+from fedval_core.protocol.queries import Context, Count, Key, Population, Round
 from fedval_core.study.study import load_study
 from tests.support.scripted_coordinator import (
     STUDY,
@@ -214,6 +215,15 @@ class TestLedger:
         shown = site.command("ledger", "show", 7)
         assert f"rows read: 300\n  left after step 1: {len(ADULTS)}" in shown
         assert hashlib.sha256(answer.payload).hexdigest() in shown
+
+    def test_says_which_patients_each_count_is_of(self, site):
+        key = Key("variable:age", bins=10, step=10, cuts=(4, 6), missing=True)
+        asked = Round(Context(), {"ages": Count(Population(), (key,))})
+        site.ask(1, site.joined(site.approved()), asked.to_json())
+        shown, age = site.command("ledger", "show", 7), ADULTS.age
+        assert f"age under 40: {sum(age < 40)}\n" in shown
+        assert f"age from 40: {sum(age.between(40, 59))}\n" in shown
+        assert f"age from 60: {sum(age >= 60)}\n  and 1 that are 0" in shown
 
     @pytest.mark.parametrize(
         ("change", "message"),
