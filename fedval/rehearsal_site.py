@@ -31,7 +31,7 @@ class _Site:
 
     def read(self, study_text: str) -> list[str]:
         self.data = load_site(self.path, parsed_study(study_text))
-        return self.data.warnings
+        return self.data.remarks
 
     def enrol(self, url: str, invitation: str, min_group: int) -> None:
         settings = Settings(coordinator=url, data=str(self.path), min_group=min_group, min_sites=1)

@@ -12,12 +12,13 @@ from fedval.files import analysis_options, parse_sites, print_summary, read_stud
 def command(study: Path, sites: tuple[str, ...], out: Path, min_group: int) -> None:
     """Analyse files that you hold, in one process. One site is enough."""
     from site_agent.data.load import load_site
+    from site_agent.terminal import printable
 
     plan = read_study(study)
     data = {name: load_site(path, plan) for name, path in parse_sites(sites).items()}
     for name, site in data.items():
-        for warning in site.warnings:
-            click.echo(f"{name}: {warning}", err=True)
+        for remark in site.remarks:
+            click.echo(printable(f"{name}: {remark}"), err=True)
 
     from fedval.local import validate
 

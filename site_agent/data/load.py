@@ -36,6 +36,11 @@ class SiteData:
     sources: dict[str, str] = field(default_factory=dict)  # where each variable came from
     row_numbers: Array = field(default_factory=lambda: np.empty(0, int))  # in the export
 
+    @property
+    def remarks(self) -> list[str]:
+        """What whoever analyses the file should be told about it."""
+        return [*(f"{problem}, counted as missing" for problem in self.problems), *self.warnings]
+
 
 def load_site(path: Path, study: Study) -> SiteData:
     """Read an export, or the export or query that a site file (.toml) describes."""
