@@ -27,7 +27,7 @@ from fedval_core.study.evaluation import expit, logit
 MAX_COEFFICIENT = 1000.0
 _MAX_ITERATIONS = 8
 _SMALL_STEP = 2e-4
-SEPARATION = "separation: the fit has no finite coefficients"
+SEPARATION = "separation: the fit reached no finite coefficients"
 
 
 @dataclass(frozen=True)

@@ -97,10 +97,14 @@ def likelihood(
 def newton(
     start: Array, *, iterations: int, decrement: float = 1e-12, small_step: float = 0.0
 ) -> Generator[Array, Likelihood, Maximum]:
-    """Yields coefficients and is sent the likelihood there, until a last step is safe to take."""
+    """Yields coefficients and is sent the likelihood there, until a last step is safe to take.
+
+    It goes past `iterations` only while it is converging quickly.
+    """
     beta, best = start, start
     height, ridge = np.full(len(start), -np.inf), 1e-13 * np.eye(start.shape[1])
-    for _ in range(iterations):
+    previous_gain = np.inf
+    for iteration in range(1, 2 * iterations):
         here = yield beta
         fell = here.value < height - 1e-9 * (1 + np.abs(height))
         if fell.any():
@@ -114,6 +118,10 @@ def newton(
             variances = np.diagonal(np.linalg.inv(information), axis1=1, axis2=2)
             finite = bool(np.all((variances > 0) & (variances < _DIVERGED_SE**2)))
             return Maximum(beta + step, height + gain / 2, information, finite, beta)
+        # Near a finite optimum the gain collapses; under separation it falls only by a factor e.
+        if iteration >= iterations and gain.max() > previous_gain / 5:
+            break
+        previous_gain = gain.max()
         # Far from the optimum a full step can land where the likelihood is flat.
         reach = 4 + np.abs(beta).max(axis=1, keepdims=True)
         beta = beta + step * reach / np.maximum(longest, reach)

@@ -71,9 +71,9 @@ def _extend(federation: Federation, whole: Scored, index: int) -> Findings:
 def _narrowed_and_fitted(
     federation: Federation, whole: Scored, population: Population
 ) -> Analysis[Scored]:
-    """Fits without the marker are shared, so making them during its screening saves rounds."""
+    """The fit without the marker is shared, so making it during the screening saves rounds."""
     view = yield from federation.narrowed(whole, population)
-    yield from together({degree: attempt(_without(view, degree)) for degree in (0, 1)})
+    yield from _without(view, 0)
     return view
 
 
