@@ -38,7 +38,7 @@ def back_up(database: Database, path: Path) -> int:
         with closing(_sqlite(draft)) as copy:
             with database.read() as source, copy.write() as target:
                 command.upgrade(upgrades.alembic_config(target.connection()), revision)
-                events = _copy(source.connection(), target.connection())["audit_events"]
+                events = copy_rows(source.connection(), target.connection())["audit_events"]
             with copy.connect() as connection:
                 connection.exec_driver_sql("PRAGMA journal_mode = DELETE")  # one file
         draft.rename(path)
@@ -61,7 +61,7 @@ def restore(path: Path, database: Database, *, actor: str) -> list[str]:
                 target = session.connection()
                 command.upgrade(upgrades.alembic_config(target), "head")
                 _require_empty(target)
-                _copy(source.connection(), target)
+                copy_rows(source.connection(), target)
                 audit.record(session, actor, "database.restored", "database", file=path.name)
                 runs = session.scalars(select(Run).where(Run.state.in_(states.UNDER_WAY))).all()
                 for run in runs:
@@ -99,7 +99,7 @@ def _require_empty(target: Connection) -> None:
         )
 
 
-def _copy(source: Connection, target: Connection) -> dict[str, int]:
+def copy_rows(source: Connection, target: Connection) -> dict[str, int]:
     """The rows copied, by table."""
     originals, counts = {table.name: table for table in _tables(source)}, {}
     for table in _tables(target):

@@ -13,7 +13,7 @@ from fedval_core.errors import FedvalError
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="FEDVAL_", env_ignore_empty=True, frozen=True)
 
-    data_dir: Path = Field(default_factory=lambda: platformdirs.user_data_path("fedval") / "server")
+    data_dir: Path = platformdirs.user_data_path("fedval", appauthor=False) / "server"
     # The two URLs may hold passwords.
     database_url: str = Field("", repr=False)
     broker_url: Annotated[str, Field(pattern=r"^(rediss?://.+)?$", repr=False)] = ""

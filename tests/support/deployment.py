@@ -33,6 +33,7 @@ class Deployment(ExitStack):
     def __init__(self, folder, launcher, *, celery, sweep_seconds=0.5):
         super().__init__()
         self.folder, self.launcher, self.celery = folder, launcher, celery
+        self.title = "PostgreSQL, Redis and a worker" if celery else "SQLite"
         self.pids, self.ports, self.sites = {}, {}, []
         self.environment = {
             "FEDVAL_DATA_DIR": str(folder / "server"),
@@ -113,12 +114,13 @@ class Deployment(ExitStack):
 
         until(ready)
 
-    def add_sites(self, names=NAMES, *, prefix="", server="server", rows=300):
-        """Enrol and start an agent for each. A position in `names` always has the same patients."""
+    def add_sites(self, names=NAMES, *, prefix="", server="server", rows=300, tables=None):
+        """Enrol and start an agent for each. By default a position in `names` decides its data."""
         names = [prefix + name for name in names]
         for number, name in enumerate(names):
             path = self.folder / f"{name}.csv"
-            pd.DataFrame(patients(number, rows)).to_csv(path, index=False)
+            table = tables[name] if tables else pd.DataFrame(patients(number, rows))
+            table.to_csv(path, index=False)
             url = self.url(server)
             settings = AgentSettings(coordinator=url, data=str(path), lost_state_seconds=2)
             enrol(self.folder / name, settings, self.client.invite(name).token)
