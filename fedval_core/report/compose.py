@@ -40,7 +40,7 @@ _SECTIONS: dict[str, tuple[str, Callable[[Reading], list[Block]]]] = {
     "checklists": ("Reporting checklists", checklists),
 }
 _SYNTHETIC = (
-    "Synthetic data. These are not real patients, and the results are no clinical evidence."
+    "Synthetic data. These are not real patients, and the results are not clinical evidence."
 )
 
 
@@ -62,7 +62,7 @@ def _notes(reading: Reading, notes: Iterable[Note]) -> list[Block]:
     """What is said of several models is said once."""
     about: dict[tuple[str, bool], list[str]] = {}
     for note in notes:
-        about.setdefault((note.text, note.warning), []).append(reading.names.get(note.model, ""))
+        about.setdefault((note.text, note.warning), []).append(reading.in_prose.get(note.model, ""))
     paragraphs: list[Block] = []
     for (text, warning), models in about.items():
         names = [name for name in dict.fromkeys(models) if name]

@@ -37,10 +37,17 @@ def count(value: float) -> str:
 
 
 def significant(value: float, digits: int = 4) -> str:
-    """For values of any size, such as coefficients and medians."""
+    """For values of any size, such as medians."""
     if abs(value) >= 10 ** (digits - 1):
         return count(value)
     return f"{value:z.{digits}g}".replace("-", "−")
+
+
+def coefficient(value: float) -> str:
+    """Three decimals, or more where a predictor's unit makes its weight small."""
+    if not 0 < abs(value) < 0.1:
+        return number(value, 3)
+    return f"{value:#.3g}".replace("-", "−")
 
 
 def percent(share: float) -> str:
@@ -73,7 +80,7 @@ _FORMATS: dict[str, Format] = {
         (partial(number, digits=1), "avoided_per_100"),
         (partial(number, digits=2), "oe_ratio citl slope standardised_net_benefit own_intercept"),
         (partial(number, digits=4), "net_benefit net_benefit_gain"),
-        (significant, "refit extension extension_with_slope"),
+        (coefficient, "refit extension extension_with_slope"),
     )
     for measure in measures.split()
 }
@@ -122,7 +129,10 @@ def statistic_cell(estimate: Estimate | None) -> Cell:
     """A test's p, over its statistic."""
     if estimate is None or estimate.estimate is None or estimate.p is None:
         return blank(estimate.note if estimate else "")
-    return Cell(p_phrase(estimate.p), f"statistic {number(estimate.estimate)}", estimate.note)
+    statistic = f"statistic {number(estimate.estimate)}"
+    if re.fullmatch(r"\d+ df", estimate.note):
+        return Cell(p_phrase(estimate.p), f"{statistic}, {estimate.note}")
+    return Cell(p_phrase(estimate.p), statistic, estimate.note)
 
 
 def observed_cell(line: Mapping[str, Any]) -> Cell:
@@ -140,14 +150,17 @@ def plural(amount: float, noun: str) -> str:
     return f"{count(amount)} {noun}{'s' * (round(amount) != 1)}"
 
 
+def quoted(name: str) -> str:
+    """A name that would be misread in a list gets quotation marks."""
+    return f"“{name}”" if re.search(r"[,;.:] | and ", name) else name
+
+
 def listed(items: Sequence[str], most: int = 8) -> str:
-    """ "a, b and c", cut short where there are many."""
+    """As in a sentence, and cut short where there are many."""
     if len(items) > most:
         items = [*items[: most - 1], f"{len(items) - most + 1} others"]
     if len(items) < 2:
         return "".join(items)
-    if any(", " in each or " and " in each for each in items):
-        return f"{'; '.join(items[:-1])}; and {items[-1]}"
     return f"{', '.join(items[:-1])} and {items[-1]}"
 
 

@@ -45,6 +45,17 @@ class Table:
     prose: Sequence[int] = (0,)  # the columns that hold words, not numbers
 
     @cached_property
+    def roomy(self) -> bool:
+        """Whether a page has the width for each detail to stand beside its value."""
+        widths: dict[int, int] = {}
+        for each in self.rows:
+            for i, cell in enumerate(each.cells if each.style != "group" else ()):
+                if "\n" in cell.text + cell.detail:
+                    return False
+                widths[i] = max(widths.get(i, 0), min(len(cell.text + cell.detail), 30) + 4)
+        return sum(widths.values()) <= 108
+
+    @cached_property
     def marks(self) -> dict[str, str]:
         """Each footnote's letter, in the order of reading."""
         notes = dict.fromkeys(cell.note for row in self.rows for cell in row.cells if cell.note)

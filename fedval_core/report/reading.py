@@ -8,7 +8,7 @@ import numpy as np
 
 from fedval_core.analysis.findings import threshold_term
 from fedval_core.models.description import one_line
-from fedval_core.report.display import estimate_cell
+from fedval_core.report.display import estimate_cell, quoted
 from fedval_core.report.document import Cell, Row, row
 from fedval_core.results import Estimate, Result, Table
 from fedval_core.study.evaluation import Array
@@ -29,6 +29,7 @@ class Reading:
         reaching = "at or above" if self.study.file.treat == ">=" else "above"
         self.treating = f"Patients are treated if their risk is {reaching} the threshold."
         self.names, self.slugs = self._names(), self._slugs()
+        self.in_prose = {model: quoted(name) for model, name in self.names.items()}
         self._tables = {(t.kind, t.model, t.subset, t.term): t for t in result.tables}
         self._by_model: dict[tuple[str, str], list[Table]] = {}
         for table in result.tables:

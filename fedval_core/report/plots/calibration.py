@@ -94,18 +94,19 @@ def subgroup_belt_figures(reading: Reading, model: str) -> list[FigureSpec]:
         panels,
         key=key | _IDEAL,
         stamp=reading.stamp(),
-        layout=four_across if len(panels) % 4 == 0 else canvas.Layout(),
+        layout=four_across if len(panels) % 4 == 0 else canvas.THREE_ACROSS,
     )
 
 
 def _belt_panels(reading: Reading, model: str, titles: dict[str, str]) -> list[Panel]:
+    """On one scale, so that they can be compared."""
+    belts = {each: belt for each in titles if (belt := reading.table("belt", model, subset=each))}
+    top = max((_highest(belt, "predicted", "high95") for belt in belts.values()), default=1)
     panels = []
-    for subset, title in titles.items():
-        belt = reading.table("belt", model, subset=subset)
+    for subset, belt in belts.items():
         test = reading.estimate(model, "giviti", subset=subset)
-        if belt and test and test.p is not None:
-            scales = _risk_scales(_highest(belt, "predicted", "fitted"))
-            panels.append(Panel(title, *scales, partial(_paint_belt, belt, p_phrase(test.p))))
+        label = p_phrase(test.p) if test and test.p is not None else ""
+        panels.append(Panel(titles[subset], *_risk_scales(top), partial(_paint_belt, belt, label)))
     return panels
 
 
@@ -123,7 +124,7 @@ def _risk_scales(top: float) -> tuple[Scale, Scale]:
 
 def _observed(axes: Axes, x: np.ndarray, table: Table) -> None:
     limits = canvas.strokes(column(table, "low"), column(table, "high"))
-    canvas.line(axes, canvas.strokes(x, x), limits, canvas.WHISKER)
+    canvas.line(axes, canvas.strokes(x, x), limits, canvas.WHISKER, clip_on=False)
     size = 3 if len(x) <= 30 else 1.5
     canvas.line(axes, x, column(table, "observed"), canvas.DOTS, clip_on=False, markersize=size)
 

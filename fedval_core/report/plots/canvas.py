@@ -118,6 +118,9 @@ class Layout:
     below: float = 0.46
 
 
+THREE_ACROSS = Layout()
+
+
 def risk_scale(label: str, highest: float) -> Scale:
     """From 0 to a round number, in per cent."""
     tops = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.8)
@@ -217,7 +220,7 @@ def in_parts(name: str, title: str, total: int, most: int) -> list[tuple[str, st
     if len(parts) == 1:
         return [(name, title, parts[0])]
     return [
-        (f"{name}_{number}", f"{title} (part {number} of {len(parts)})", part)
+        (f"{name}--{number}", f"{title} (part {number} of {len(parts)})", part)
         for number, part in enumerate(parts, start=1)
     ]
 
@@ -230,7 +233,7 @@ def panel_figures(
     *,
     key: Mapping[str, Style],
     stamp: str = "",
-    layout: Layout = Layout(),
+    layout: Layout = THREE_ACROSS,
 ) -> list[FigureSpec]:
     """Panels in a grid, above the key to their lines and bands."""
     specs = []
@@ -244,10 +247,11 @@ def panel_figures(
 
 class _Grid:
     def __init__(self, panels: Sequence[Panel], layout: Layout, key: Mapping[str, Style]) -> None:
-        if len(panels) == 1 and layout == Layout():
+        if len(panels) == 1 and layout == THREE_ACROSS:
             layout = Layout(width=2.8, height=2.8, right=0.28)
         self.panels, self.layout = panels, layout
-        self.columns = 2 if len(panels) == 4 else min(layout.columns, len(panels))
+        square = (len(panels), layout.columns) == (4, 3)
+        self.columns = 2 if square else min(layout.columns, len(panels))
         self.titles = [
             fitted(f"{letters(i).upper()}. " * (len(panels) > 1) + each.title, self._room(), 2)
             for i, each in enumerate(panels)
@@ -269,7 +273,7 @@ class _Grid:
             left = i % self.columns * self.across + layout.left
             bottom = self.size[1] - (i // self.columns + 1) * self.down + layout.below
             box = left, bottom, layout.width, layout.height
-            panel.paint(new_axes(figure, box, panel.x, panel.y))
+            panel.paint(new_axes(figure, box, panel.x, panel.y, min(layout.left - 0.12, 0.48)))
             top = bottom + layout.height + 0.1
             write(figure, left - 0.3, top, title, weight="bold", va="bottom")
         for i, entries in enumerate(self.key):
@@ -291,13 +295,11 @@ def sample(figure: Figure, x: float, y: float, style: Style) -> None:
 
 
 def _key_lines(key: Mapping[str, Style], width: float) -> list[list[tuple[float, str, Style]]]:
-    lines: list[list[tuple[float, str, Style]]] = []
-    used = math.inf
-    for label, style in key.items():
-        needed = 0.5 + 0.06 * len(label)
-        if used + needed > width:
-            lines.append([])
-            used = 0
-        lines[-1].append((used, label, style))
-        used += needed
-    return lines
+    """Each entry with where it starts: on one line if they fit, or else in columns."""
+    widths = [0.56 + 0.057 * len(label) for label in key]
+    starts = np.cumsum([0, *widths]).tolist()
+    if starts[-1] > width:
+        starts = [max(widths) * i for i in range(max(int(width / max(widths)), 1) + 1)]
+    across = max(len(starts) - 1, 1)
+    entries = [(starts[i % across], *entry) for i, entry in enumerate(key.items())]
+    return [entries[first : first + across] for first in range(0, len(entries), across)]

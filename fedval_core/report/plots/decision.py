@@ -30,13 +30,13 @@ def decision_figure(reading: Reading, model: str) -> list[FigureSpec]:
         Panel(
             "Net benefit",
             x,
-            Scale("Net benefit per 100", -0.25 * rate, 1.08 * rate, canvas.in_percent),
+            Scale("Net benefit", -0.25 * rate, 1.08 * rate),
             partial(paint, "net_benefit", "", "treat_all"),
         ),
         Panel(
             "Standardised",
             x,
-            Scale("Share of the most possible, %", -0.25, 1.08, canvas.in_percent),
+            Scale("Net benefit ÷ event rate", -0.25, 1.08),
             partial(paint, "standardised", "standardised_", "treat_all_standardised"),
         ),
         Panel(
@@ -61,6 +61,7 @@ def decision_figure(reading: Reading, model: str) -> list[FigureSpec]:
         panels,
         key=key | {"Treat all": _TREAT_ALL, "Treat none": canvas.REFERENCE},
         stamp=reading.stamp(),
+        layout=canvas.Layout(width=1.7, height=1.7, left=0.6, right=0.1),
     )
 
 

@@ -72,7 +72,7 @@ def _scale(column: _Column) -> Scale:
     """Wide enough for every estimate, but not stretched by a small site's interval."""
     centres = np.append(column.sites[:, 0], _IDEAL[column.measure])
     widths = column.sites[:, 2] - column.sites[:, 1]
-    reach = max(np.nanmax(centres) - np.nanmin(centres), np.median(np.nan_to_num(widths)), 0.05)
+    reach = max(np.nanmax(centres) - np.nanmin(centres), np.median(np.nan_to_num(widths)), 0.1)
     ends = np.concatenate([centres, column.sites.ravel(), column.mean, column.prediction])
     low = max(np.nanmin(ends), np.nanmin(centres) - 0.6 * reach) - 0.06 * reach
     high = min(np.nanmax(ends), np.nanmax(centres) + 0.6 * reach) + 0.06 * reach
@@ -94,7 +94,8 @@ def _paint(sites: list[str], columns: list[_Column], part: range, figure: Figure
     names = [*(canvas.fitted(sites[i], 26) for i in part), *_SUMMARIES]
     for place, name in zip(places, names, strict=True):
         style = "italic" if place > len(part) else "normal"
-        canvas.write(figure, 0.05, top - _ROW * place - 0.035, name, size=7.5, style=style)
+        baseline = top - _ROW * place - 0.035
+        canvas.write(figure, _NAMES - 0.1, baseline, name, size=7.5, style=style, ha="right")
     for i, column in enumerate(columns):
         left = _NAMES + i * (width + _GAP)
         box, y = (left, 0.28, width, _ROW * rows), Scale("", rows, 0, ticks=())
@@ -113,7 +114,10 @@ def _paint_column(axes: Axes, column: _Column, part: range, places: np.ndarray) 
     across = canvas.strokes([left] * len(stripes), [right] * len(stripes))
     pale = {"color": "#f1f4f6", "linewidth": 72 * _ROW, "zorder": 0}
     canvas.line(axes, across, canvas.strokes(stripes, stripes), pale)
-    canvas.line(axes, [_IDEAL[column.measure]] * 2, axes.get_ylim(), canvas.REFERENCE)
+    # The line of perfect calibration breaks for the words that stand in for an estimate.
+    blanks = places[np.isnan([*value, column.mean[0], column.prediction[0]])]
+    runs = canvas.strokes([0, *(blanks + 0.5)], [*(blanks - 0.5), axes.get_ylim()[0]])
+    canvas.line(axes, np.full(len(runs), _IDEAL[column.measure]), runs, canvas.REFERENCE)
     canvas.line(axes, canvas.strokes(low, high), canvas.strokes(y, y), canvas.WHISKER)
     canvas.line(axes, value, y, canvas.DOTS, marker="s", color=canvas.BLUE)
 

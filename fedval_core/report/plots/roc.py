@@ -60,7 +60,7 @@ def _together(reading: Reading, curves: dict[str, Table]) -> list[FigureSpec]:
         reading.observed_note,
     )
     return canvas.panel_figures(
-        "roc_together",
+        "roc-together",
         "ROC curves of the models together",
         caption,
         [Panel(reading.describe(reading.study.outcome), _X, _Y, paint)],

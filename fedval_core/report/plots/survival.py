@@ -15,7 +15,7 @@ from fedval_core.report.plots.canvas import LINE_HEIGHT, Panel, Scale
 from fedval_core.report.reading import Reading, column
 from fedval_core.results import Table
 
-_LEFT = 1.3
+_LEFT = 1.38
 
 
 def survival_figures(reading: Reading, horizon: int) -> list[FigureSpec]:
@@ -31,8 +31,8 @@ def survival_figures(reading: Reading, horizon: int) -> list[FigureSpec]:
             label = f"Log-rank {p_phrase(test.p)}" if test and test.p is not None else ""
             panels.append(Panel(reading.names[model], x, y, partial(_paint, curves, x, label)))
             most_groups = max(most_groups, len(curves))
-    below = 0.56 + LINE_HEIGHT * most_groups
-    layout = canvas.Layout(2, max(int(8.8 / (below + 2)), 1), 2.05, 1.55, _LEFT, 0.25, below)
+    below = 0.6 + LINE_HEIGHT * most_groups
+    layout = canvas.Layout(2, max(int(9.3 / (below + 1.9)), 1), 1.97, 1.5, _LEFT, 0.25, below)
     caption = sentences(
         "Kaplan-Meier estimates with pointwise 95% bands. The vertical axes need not start at 0",
         reading.observed_note,
@@ -58,7 +58,7 @@ def _paint(curves: list[Table], x: Scale, label: str, axes: Axes) -> None:
         canvas.line(axes, [0, *days], [1, *survival], style, clip_on=False)
         y -= LINE_HEIGHT
         canvas.sample(figure, left, y + 0.035, style)
-        canvas.write(figure, left + 0.34, y, canvas.fitted(curve.term, 12), size=7)
+        canvas.write(figure, left + 0.34, y, canvas.fitted(curve.term, 14), size=7)
         for day in x.positions():
             at_risk = count(column(curve, "at_risk")[int(day)])
             canvas.write(figure, box[0] + box[2] * day / x.high, y, at_risk, ha="center", size=7)

@@ -106,7 +106,7 @@ def _characteristics(reading: Reading) -> list[Block]:
         "No imputed value is counted" * reading.imputes,
     )
     header = ["Characteristic", "All", "Without the event", "With the event"]
-    return tabulate("Characteristics of the patients", header, rows, legend)
+    return tabulate("Characteristics of the patients (a paper's Table 1)", header, rows, legend)
 
 
 def _characteristic(line: dict, column: str) -> Cell:

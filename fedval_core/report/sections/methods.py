@@ -21,7 +21,7 @@ def design(reading: Reading) -> str:
     result, about = reading.result, reading.study.file.about
     data = "synthetic data" if reading.study.file.synthetic else "data"
     return sentences(
-        f"We evaluated {listed(list(reading.names.values()), 12)} on {data} from "
+        f"We evaluated {listed(list(reading.in_prose.values()), 12)} on {data} from "
         f"{plural(len(result.sites), 'site')}",
         *(
             f"{label}: {text}"
@@ -53,7 +53,7 @@ def eligibility(reading: Reading) -> str:
 def outcomes(reading: Reading) -> str:
     by_outcome: dict[str, list[str]] = {}
     for name, each in reading.study.models.items():
-        by_outcome.setdefault(reading.describe(each.outcome), []).append(reading.names[name])
+        by_outcome.setdefault(reading.describe(each.outcome), []).append(reading.in_prose[name])
     recorded = [
         f"“{outcome}”" + f" for {listed(names, 4)}" * (len(by_outcome) > 1)
         for outcome, names in by_outcome.items()
@@ -65,9 +65,11 @@ def outcomes(reading: Reading) -> str:
 
 
 def predictions(reading: Reading) -> str:
-    models = {reading.names[name]: each.model for name, each in reading.study.models.items()}
+    models = {reading.in_prose[name]: each.model for name, each in reading.study.models.items()}
     given = [name for name, model in models.items() if model.kind == "predicted"]
-    fitted = [reading.names[n] for n, each in reading.study.models.items() if each.use.fitted_here]
+    fitted = [
+        reading.in_prose[n] for n, each in reading.study.models.items() if each.use.fitted_here
+    ]
     return sentences(
         "Scores and risks were computed for each patient from the stated points and coefficients"
         * (len(given) < len(models)),
@@ -84,7 +86,7 @@ def predictions(reading: Reading) -> str:
 def missing_data(reading: Reading) -> str:
     settings = reading.study.file.imputation
     normal = [
-        f"For {reading.names[name]}, unmeasured values were taken as normal "
+        f"For {reading.in_prose[name]}, unmeasured values were taken as normal "
         f"({', '.join(each.model.file.assume_normal)})"
         for name, each in reading.study.models.items()
         if each.model.file.assume_normal

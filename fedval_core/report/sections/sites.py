@@ -29,7 +29,7 @@ def _heterogeneity(reading: Reading) -> list[Block]:
                 for name in ("conservative_interval", "prediction_interval", "i2")
             )
             mean = reading.cell(model, measure, subset="meta")
-            if wider:
+            if wider and interval_cell(wider).text != mean.detail:
                 mean = Cell(
                     mean.text, f"{mean.detail}\nwider: {interval_cell(wider).text}", mean.note
                 )

@@ -7,10 +7,11 @@ from fedval_core.report.display import (
     count,
     inline,
     listed,
-    number,
     percent,
     plural,
+    quoted,
     sentences,
+    span,
     threshold,
 )
 from fedval_core.report.document import Block, Paragraph, Table, row
@@ -22,6 +23,14 @@ _UPDATES = {
     "recalibration": "a new intercept and slope for",
     "refit": "refitting every coefficient of",
 }
+_TOTALS = {
+    "below": "Risk was overestimated by",
+    "above": "Risk was underestimated by",
+    "around": "Overall risk was not clearly too high or too low for",
+}
+# Large-sample intervals and tests mislead below this, so the summary draws no verdict from them.
+_FEWEST_EVENTS = 10
+_SPREADS = {"below": "too far apart", "above": "too close together"}
 
 
 def summary(reading: Reading) -> list[Block]:
@@ -29,6 +38,7 @@ def summary(reading: Reading) -> list[Block]:
         "Ranking patients.": _ranking(reading),
         "Accuracy of the risks.": _calibration(reading),
         "Use for decisions.": _decisions(reading),
+        "Between subgroups.": _subgroups(reading),
         "Between sites.": _sites(reading),
         "Updating.": _updating(reading),
         "Precision.": _precision(reading),
@@ -61,35 +71,45 @@ def _scope(reading: Reading) -> str:
     totals, outcome = reading.lines("table1")[0], ""
     if totals["event"] is not None:
         known = totals["event"] + totals["no_event"]
+        whom = "these" if known == included else f"the {count(known)} whose outcome was counted"
         outcome = (
-            f"Of the {count(known)} whose outcome was counted, {count(totals['event'])} "
-            f"({percent(totals['event'] / known)}) had the event: {reading.describe(study.outcome)}"
+            f"Of {whom}, {count(totals['event'])} ({percent(totals['event'] / known)}) had the "
+            f"event, “{reading.describe(study.outcome)}”"
         )
     others = [
-        reading.names[name]
+        reading.in_prose[name]
         for name, each in study.models.items()
         if each.outcome.root != study.outcome.root
     ]
-    estimable = any(reading.value(model, "auc") is not None for model in reading.models)
+    judged = _judged(reading)
+    scant = [reading.in_prose[model] for model in reading.models if model not in judged]
     return sentences(
         text,
         outcome,
         f"Another outcome applies to {listed(others)}" * bool(others),
         "Missing predictors were imputed" * reading.imputes,
-        "These data cannot show how well any model ranks patients; the table says why"
-        * (not estimable),
+        f"Fewer than {_FEWEST_EVENTS} patients were counted with, or without, the event, which is "
+        f"too few to judge {listed(scant, 4) if judged else 'any model'}" * bool(scant),
     )
+
+
+def _judged(reading: Reading) -> list[str]:
+    """The models with enough patients in both outcome classes for a verdict."""
+    counts = {m: [reading.value(m, each) or 0 for each in ("n", "events")] for m in reading.models}
+    return [m for m, (n, events) in counts.items() if min(events, n - events) >= _FEWEST_EVENTS]
 
 
 def _ranking(reading: Reading) -> str:
     areas = {
-        model: area for model in reading.models if (area := reading.value(model, "auc")) is not None
+        model: area
+        for model in _judged(reading)
+        if (area := reading.value(model, "auc")) is not None
     }
     if not areas:
         return ""
 
     def named(model: str) -> str:
-        return f"{inline(reading.cell(model, 'auc'))} for {reading.names[model]}"
+        return f"{inline(reading.cell(model, 'auc'))} for {reading.in_prose[model]}"
 
     meaning = "The AUC is the chance that a patient with the event outranks one without"
     ranked = sorted(areas, key=lambda model: -areas[model])
@@ -100,7 +120,7 @@ def _ranking(reading: Reading) -> str:
     order = sorted(ranked[:2], key=reading.models.index)
     test = reading.estimate(order[0], "auc_difference", order[1])
     close = test is not None and test.p is not None and test.p >= 0.05
-    tie = f"The highest was not clearly above the next, {reading.names[ranked[1]]}"
+    tie = f"The highest was not clearly above the next, {reading.in_prose[ranked[1]]}"
     return sentences(meaning, extremes, tie * close)
 
 
@@ -114,28 +134,32 @@ def _side(reading: Reading, model: str, measure: str) -> str | None:
 
 def _calibration(reading: Reading) -> str:
     totals, spreads = defaultdict(list), defaultdict(list)
-    for model in reading.with_risks:
-        ratio, name = reading.value(model, "oe_ratio") or 0, reading.names[model]
-        totals[_side(reading, model, "oe_ratio")].append(f"{name} ({number(100 * ratio, 0)})")
+    for model in _judged(reading):
+        totals[_side(reading, model, "oe_ratio")].append(model)
         if (reading.value(model, "slope") or 0) > 0:
-            spreads[_side(reading, model, "slope")].append(name)
-    verdicts = [
-        (totals["below"], "Risk was overestimated by {}"),
-        (totals["above"], "Risk was underestimated by {}"),
-        (totals["around"], "The overall risk was not clearly too high or too low for {}"),
-    ]
-    parts = [text.format(listed(models, 6)) for models, text in verdicts if models]
-    parts += ["In brackets are the events seen for every 100 predicted"] * bool(parts)
-    for side, text in (("below", "too extreme"), ("above", "not spread widely enough")):
+            spreads[_side(reading, model, "slope")].append(reading.in_prose[model])
+    parts = []
+    for side, verdict in _TOTALS.items():
+        if models := totals[side]:
+            ratios = [100 * (reading.value(model, "oe_ratio") or 0) for model in models]
+            seen = (
+                [*map(count, ratios)]
+                if len(models) <= 4
+                else [span(min(ratios), max(ratios), count)]
+            )
+            names = listed([reading.in_prose[model] for model in models], 4)
+            parts.append(f"{verdict} {names}: {listed(seen)} events for every 100 predicted")
+    for side, text in _SPREADS.items():
         if spreads[side]:
-            parts.append(f"Risks were {text} for {listed(spreads[side], 6)}")
-    return sentences(*parts)
+            parts.append(f"The risks of {listed(spreads[side], 4)} were {text}")
+    lacking = [reading.in_prose[m] for m in _judged(reading) if m not in reading.with_risks]
+    return sentences(*parts, f"No risks are given for {listed(lacking, 4)}" * bool(lacking))
 
 
 def _decisions(reading: Reading) -> str:
     """A model helps where both of its intervals, against all and against none, are above 0."""
     helping = defaultdict(list)
-    for model in reading.with_risks:
+    for model in _judged(reading):
         lows = {
             at: [
                 found.low if (found := reading.estimate(model, measure, term)) else None
@@ -143,21 +167,39 @@ def _decisions(reading: Reading) -> str:
             ]
             for term, at in reading.thresholds.items()
         }
-        if reading.value(model, "events") and any(None not in each for each in lows.values()):
+        if any(None not in each for each in lows.values()):
             helps = tuple(at for at, each in lows.items() if all((low or 0) > 0 for low in each))
-            helping[helps].append(reading.names[model])
-    clauses = [
-        f"{listed(models, 4)} at {listed([threshold(at) for at in helps])}"
-        if helps
-        else f"{listed(models, 4)} at none"
+            helping[helps].append(reading.in_prose[model])
+    if not any(helping):
+        text = "No model was clearly better than treating everyone or no one at the thresholds of"
+        return f"{text} {listed([*map(threshold, reading.study.thresholds)])}." * bool(helping)
+    parts = [
+        f"{listed(models, 4)} did so at "
+        + (listed([*map(threshold, helps)]) or "none of those tried")
         for helps, models in sorted(helping.items(), key=lambda each: -len(each[0]))
     ]
-    if not any(helping):
-        text = "No model was clearly better than treating everyone or no one at these thresholds: "
-        return f"{text}{listed([*map(threshold, reading.study.thresholds)])}." * bool(helping)
-    return (
-        "Of the study's thresholds, acting on the model was clearly better than treating everyone "
-        f"or no one for {'; for '.join(clauses[:6])}{'; and so on' * (len(clauses) > 6)}."
+    return sentences(
+        "To help at a risk threshold, a model must clearly beat treating everyone and no one",
+        *parts[:5],
+        "The other models are under Decision curves" * (len(parts) > 5),
+    )
+
+
+def _subgroups(reading: Reading) -> str:
+    tests = [
+        (subgroup, found.p)
+        for subgroup in reading.study.subgroups
+        for model in _judged(reading)
+        if (found := reading.estimate(model, "calibration_difference", subgroup))
+        and found.p is not None
+    ]
+    differing = list(dict.fromkeys(quoted(subgroup) for subgroup, p in tests if p < 0.05))
+    if not differing:
+        return "Calibration did not clearly differ between them." * bool(tests)
+    return sentences(
+        f"Calibration differed by {listed(differing)}"
+        + " for at least one model" * (len(reading.with_risks) > 1),
+        f"With {len(tests)} tests made, chance may account for some of this" * (len(tests) > 1),
     )
 
 
@@ -175,7 +217,7 @@ def _sites(reading: Reading) -> str:
     if needing:
         found = (
             f"Even after a common recalibration, {len(needing)} of {len(reading.result.sites)} "
-            f"sites would need their own intercept{which}: {listed(needing, 6)}"
+            f"sites would need their own intercept{which}: {listed([*map(quoted, needing)], 6)}"
         )
     silent = {line["site"] for line in answers if line["answer"] == "withheld"}
     lacking = f"An answer is withheld or cannot be had for {plural(len(silent), 'site')}"
@@ -184,18 +226,18 @@ def _sites(reading: Reading) -> str:
 
 def _updating(reading: Reading) -> str:
     chosen = defaultdict(list)
-    for model in reading.models:
-        chosen[reading.chosen_update(model)].append(reading.names[model])
+    for model in _judged(reading):
+        chosen[reading.chosen_update(model)].append(reading.in_prose[model])
     clauses = [f"{text} {listed(chosen[key], 5)}" for key, text in _UPDATES.items() if chosen[key]]
     markers = [
-        f"Adding {marker.text} to {reading.names[model]} "
+        f"Adding {marker.text} to {reading.in_prose[model]} "
         f"{'improved' if found.p < 0.05 else 'did not clearly improve'} its fit"
-        for model, each in reading.study.models.items()
-        for marker in each.markers
+        for model in _judged(reading)
+        for marker in reading.study.models[model].markers
         if (found := reading.estimate(model, "extension", marker.text)) and found.p is not None
     ]
     return sentences(
-        f"The data favour {'; '.join(clauses)}" * bool(clauses),
+        f"The data favour {', and '.join(clauses)}" * bool(clauses),
         *markers[:4],
         "Further markers are under Extension" * (len(markers) > 4),
         "An updated model needs its own validation"
@@ -209,7 +251,7 @@ def _precision(reading: Reading) -> str:
         for model in reading.models
         if (needed := reading.value(model, "sample_size", "validation"))
     }
-    short = [reading.names[model] for model, met in enough.items() if not met]
+    short = [reading.in_prose[model] for model, met in enough.items() if not met]
     if not short:
         return "The cohort is large enough for a precise validation." * bool(enough)
     which = "" if len(short) == len(reading.models) else f" of {listed(short, 5)}"

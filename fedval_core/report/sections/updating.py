@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from fedval_core.report.display import (
     MEASURE_NAMES,
     blank,
+    coefficient,
     count,
     estimate_cell,
     observed_cell,
     p_cell,
     percent,
     sentences,
-    significant,
     statistic_cell,
     threshold,
     value_cell,
@@ -79,7 +79,7 @@ def _coefficients(reading: Reading, model: str) -> list[Block]:
         if table.term in _METHODS
     }
     points = reading.study.models[model].model.kind == "points"
-    shown = percent if points else significant
+    shown = percent if points else coefficient
     every = [line for lines in versions.values() for line in lines]
     original = {line["term"]: line["before"] for line in every if line["before"] is not None}
     columns = {"original": original} if original else {}
@@ -200,14 +200,20 @@ def extension(reading: Reading) -> list[Block]:
     def performance(model: str) -> Iterator[Row]:
         for marker in markers(model):
             if reading.estimate(model, "extension_auc", marker):
-                measures = "extension_auc", "extension_brier"
-                yield row(marker, *(reading.cell(model, m, marker, noted=False) for m in measures))
+                yield row(
+                    marker,
+                    *(
+                        reading.cell(model, *key, noted=False)
+                        for name in ("auc", "brier")
+                        for key in ((name, ""), (f"extension_{name}", marker))
+                    ),
+                )
 
     def coefficients(model: str) -> Iterator[Row]:
         for marker in markers(model):
             for line in reading.lines("coefficients", model, f"extension: {marker}", "all"):
                 if line["before"] != line["after"]:
-                    both = (value_cell(line[each], significant) for each in ("before", "after"))
+                    both = (value_cell(line[each], coefficient) for each in ("before", "after"))
                     yield row(marker, line["term"], *both)
 
     legend = sentences(
@@ -220,9 +226,13 @@ def extension(reading: Reading) -> list[Block]:
         *tabulate("Does the marker add to the model?", header, reading.by_model(tests), legend),
         *tabulate(
             "Apparent performance of the extended models",
-            ["Marker", "AUC", "Brier score"],
+            ["Marker", "AUC as given", "AUC extended", "Brier as given", "Brier extended"],
             reading.by_model(performance),
-            sentences("On the patients that they were fitted to", reading.pooled_note),
+            sentences(
+                "An extended model is scored on the patients that it was fitted to, who are "
+                "fewer if some lack the marker",
+                reading.pooled_note,
+            ),
         ),
         *tabulate(
             "Coefficients that the extension changes",
