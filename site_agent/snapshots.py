@@ -35,13 +35,16 @@ class Snapshots:
         self._folder.mkdir(mode=0o700, exist_ok=True)
         draft = self._folder / "draft"
         draft.touch(mode=0o600)
-        with draft.open("wb") as file:
-            for name in sorted(columns):
-                # Not np.save, which reports a full disk without its error number.
-                file.write(np.ascontiguousarray(columns[name], "<f8").data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(self._folder / digest)
+        try:
+            with draft.open("wb") as file:
+                for name in sorted(columns):
+                    # Not np.save, which reports a full disk without its error number.
+                    file.write(np.ascontiguousarray(columns[name], "<f8").data)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(self._folder / digest)
+        finally:
+            draft.unlink(missing_ok=True)
         self._loaded = {digest: columns}
 
     def load(self, digest: str, names: Collection[str], absent: Iterable[str]) -> Columns | None:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
@@ -142,7 +143,9 @@ class Steward:
         offer, export = review.offer, review.export
         if review.obstacles or export is None:
             raise AgentError(f"This study cannot be approved. {' '.join(review.obstacles)}")
-        with self.home.lock("snapshots"):
+        with ExitStack() as stack:
+            stack.callback(self.runs.tidy)
+            stack.enter_context(self.home.lock("snapshots"))
             self.runs.snapshots.save(export.digest, export.data.columns)
             with self.home.transaction():
                 row = self.find(offer.study)
@@ -161,7 +164,6 @@ class Steward:
                     roster={peer.name: fingerprint(peer.identity_key) for peer in offer.roster},
                     data_sha256=export.digest, near_repeats=review.repeats, study_text=offer.text,
                 )  # fmt: skip
-        self.runs.tidy()
 
     def refuse(
         self, study_id: str, state: Literal["reviewing", "declined", "withdrawn"], reason: str

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import sqlite3
 from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
@@ -80,7 +81,21 @@ def _tell(agent: "Agent", done: str) -> None:
     _contact(agent, note="The decision holds here, and `fedval agent run` will deliver it.")
 
 
-@click.group()
+class _AgentGroup(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (OSError, sqlite3.DatabaseError) as error:
+            from site_agent.home import is_disk_full
+
+            if is_disk_full(error):
+                raise click.ClickException("The disk is full. Free some space.") from None
+            if isinstance(error, OSError):
+                raise
+            raise click.ClickException(f"The agent's folder cannot be used: {error}.") from None
+
+
+@click.group(cls=_AgentGroup)
 @home_option
 def command() -> None:
     """At a hospital: enrol, review studies, answer runs, read the ledger."""

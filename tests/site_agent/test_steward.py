@@ -1,8 +1,10 @@
 """Review, peers' keys, standing rules and the ledger, through the commands."""
 
 import csv
+import errno
 import hashlib
 import json
+from unittest.mock import Mock
 
 import pandas as pd
 import pytest
@@ -66,6 +68,13 @@ def test_unusable_data_prevent_approval(site):
     assert (
         "urea" in site.command("approve", "s1", "--yes", ok=False).split("cannot be approved")[-1]
     )
+
+
+def test_a_full_disk_approves_nothing_and_leaves_no_copy(site, monkeypatch):
+    site.give(site.offer())
+    monkeypatch.setattr("os.fsync", Mock(side_effect=OSError(errno.ENOSPC, "No space")))
+    assert "disk is full" in site.command("approve", "s1", "--yes", ok=False)
+    assert (site.snapshots(), site.rows("SELECT state FROM studies")) == ([], [("reviewing",)])
 
 
 def test_an_unreadable_study_is_declined(site):
