@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from fedval_core.report.display import count, listed
+from fedval_core.report.display import count
 from fedval_core.report.document import Block, Document, Paragraph, Section
 from fedval_core.report.reading import Reading
 from fedval_core.report.sections import background
@@ -19,6 +19,7 @@ from fedval_core.report.sections.summary import summary
 from fedval_core.report.sections.survival import survival
 from fedval_core.report.sections.updating import extension, updating
 from fedval_core.results import Note, Result
+from fedval_core.study.study import MAX_MODELS
 
 # A section takes the notes whose topic is its key.
 _SECTIONS: dict[str, tuple[str, Callable[[Reading], list[Block]]]] = {
@@ -48,9 +49,10 @@ def compose(result: Result, *, run: str = "") -> Document:
     """Sections that the study does not use are left out. No figure is drawn yet."""
     reading, sections = Reading(result), []
     for key, (title, blocks_of) in _SECTIONS.items():
-        # Warnings stand in the summary, where no reader can miss them.
-        notes = [n for n in result.notes if key == ("summary" if n.warning else n.topic)]
-        if blocks := [*blocks_of(reading), *_notes(reading, notes)]:
+        # Warnings open the summary, where no reader can miss them.
+        warnings = [note for note in result.notes if note.warning and key == "summary"]
+        notes = [note for note in result.notes if not note.warning and key == note.topic]
+        if blocks := [*_notes(reading, warnings), *blocks_of(reading), *_notes(reading, notes)]:
             sections.append(Section(key, title, blocks))
     facts = [("Sites", count(len(result.sites))), ("Models", count(len(reading.models)))]
     facts += [("Run", run)] * bool(run) + [("Study", reading.study.digest[:12])]
@@ -62,11 +64,10 @@ def _notes(reading: Reading, notes: Iterable[Note]) -> list[Block]:
     """What is said of several models is said once."""
     about: dict[tuple[str, bool], list[str]] = {}
     for note in notes:
-        about.setdefault((note.text, note.warning), []).append(reading.in_prose.get(note.model, ""))
+        about.setdefault((note.text, note.warning), []).append(note.model)
     paragraphs: list[Block] = []
     for (text, warning), models in about.items():
-        names = [name for name in dict.fromkeys(models) if name]
-        which = "every model" if len(names) == len(reading.models) > 1 else listed(names, 100)
+        which = reading.named([model for model in dict.fromkeys(models) if model], MAX_MODELS)
         lead = f"{'Warning' if warning else 'Note'}{f' on {which}' * bool(which)}."
         paragraphs.append(Paragraph(text, lead, "warning" if warning else "note"))
     return paragraphs

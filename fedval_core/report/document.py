@@ -52,7 +52,7 @@ class Table:
             for i, cell in enumerate(each.cells if each.style != "group" else ()):
                 if "\n" in cell.text + cell.detail:
                     return False
-                widths[i] = max(widths.get(i, 0), min(len(cell.text + cell.detail), 30) + 4)
+                widths[i] = max(widths.get(i, 0), min(len(cell.text + cell.detail), 30) + 5)
         return sum(widths.values()) <= 108
 
     @cached_property
@@ -128,5 +128,9 @@ def tabulate(
     values = [cell for each in rows for i, cell in enumerate(each.cells) if i not in prose]
     reasons = dict.fromkeys(part for cell in values for part in cell.note.split("; ") if part)
     if reasons and all(cell.state == "blank" for cell in values):
-        return [Paragraph(f"No estimates: {'; '.join(reasons)}.", f"{title}.", "note")]
+        return [
+            Paragraph(
+                f"No estimates: {'; '.join(reasons)}.", title + "." * (title[-1] != "?"), "note"
+            )
+        ]
     return [Table(title, header, rows, legend, prose)] if rows else []

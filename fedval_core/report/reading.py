@@ -2,13 +2,13 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
 from fedval_core.analysis.findings import threshold_term
 from fedval_core.models.description import one_line
-from fedval_core.report.display import estimate_cell, quoted
+from fedval_core.report.display import estimate_cell, listed, quoted
 from fedval_core.report.document import Cell, Row, row
 from fedval_core.results import Estimate, Result, Table
 from fedval_core.study.evaluation import Array
@@ -20,11 +20,17 @@ class Reading:
         self.result, self.study, self.estimate = result, result.study, result.estimate
         self.models = list(self.study.models)
         self.with_risks = [name for name, each in self.study.models.items() if each.model.has_risk]
+        self._made = {(e.measure, e.subset) for e in result.estimates if e.estimate is not None}
         self.imputes = self.study.file.imputation is not None
         # The subset that curves, belts, groups and survival come from.
         self.observed = "complete_case" if self.imputes else "all"
         self.observed_note = "Complete cases only, with no imputed values." * self.imputes
-        self.pooled_note = "Pooled over the imputed sets." * self.imputes
+        # A study can ask for imputation and have no gaps, or too few.
+        self.imputed = self.has("missing_information") or any(
+            self.value(model, "n") != self.value(model, "n", subset=self.observed)
+            for model in self.models
+        )
+        self.pooled_note = "Pooled over the imputed sets." * self.imputed
         self.thresholds = {threshold_term(at): at for at in self.study.thresholds}
         reaching = "at or above" if self.study.file.treat == ">=" else "above"
         self.treating = f"Patients are treated if their risk is {reaching} the threshold."
@@ -34,7 +40,6 @@ class Reading:
         self._by_model: dict[tuple[str, str], list[Table]] = {}
         for table in result.tables:
             self._by_model.setdefault((table.kind, table.model), []).append(table)
-        self._made = {(e.measure, e.subset) for e in result.estimates if e.estimate is not None}
 
     def _names(self) -> dict[str, str]:
         """A model goes by its title, with its key beside it if another has the same."""
@@ -99,6 +104,12 @@ class Reading:
                 rows += [row(self.names[model], style="group")] * (len(self.models) > 1) + own
         return rows
 
+    def named(self, models: Sequence[str], most: int = 4) -> str:
+        """Some of the models, for a sentence."""
+        if len(models) == len(self.models) > 2:
+            return "every model"
+        return listed([self.in_prose[model] for model in models], most)
+
     def label(self, variable: str) -> str:
         return self.study.variables[variable].label or variable
 
@@ -124,7 +135,7 @@ class Reading:
 
     def stamp(self, *, observed: bool = True) -> str:
         """What a figure must say of its data, even when it is used without its caption."""
-        which = "Complete cases" if observed else "Imputed data"
+        which = "Imputed data" if self.imputed and not observed else "Complete cases"
         parts = ["Synthetic data"] * self.study.file.synthetic + [which] * self.imputes
         return " · ".join(parts)
 

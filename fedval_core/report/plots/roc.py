@@ -77,10 +77,7 @@ def extension_figures(reading: Reading) -> list[FigureSpec]:
         for curve in reading.tables("roc", model):
             if curve.term:
                 curves = [(original, canvas.MAIN)] if original else []
-                before = reading.cell(model, "auc", subset=reading.observed).text
-                after = reading.cell(model, "extension_auc", curve.term).text
-                label = f"AUC as given {before}\nextended {after}"
-                paint = partial(_paint, [*curves, (curve, canvas.SECOND)], None, label)
+                paint = partial(_paint, [*curves, (curve, canvas.SECOND)], None, "")
                 panels.append(Panel(f"{reading.names[model]} + {curve.term}", _X, _Y, paint))
     given, extended = ("complete cases", "imputed data, ") if reading.imputes else ("", "")
     key = {

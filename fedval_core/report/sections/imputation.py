@@ -12,6 +12,8 @@ def imputation(reading: Reading) -> list[Block]:
     settings = reading.study.file.imputation
     if settings is None:
         return []
+    if not reading.imputed:
+        return [Paragraph("The study asks for imputation, but nothing was imputed.")]
 
     def rows(model: str) -> Iterator[Row]:
         for measure in MEASURE_NAMES if model in reading.with_risks else ("n", "events", "auc"):

@@ -91,11 +91,7 @@ def missing_data(reading: Reading) -> str:
         for name, each in reading.study.models.items()
         if each.model.file.assume_normal
     ]
-    imputed = reading.has("missing_information") or any(
-        reading.value(model, "n") != reading.value(model, "n", subset=reading.observed)
-        for model in reading.models
-    )
-    if settings is None or not imputed:
+    if settings is None or not reading.imputed:
         text = "Each model was evaluated in the patients whose outcome and score were known"
         return sentences(text, *normal)
     auxiliary = [reading.label(name) for name in settings.auxiliary]

@@ -28,9 +28,16 @@ _TOTALS = {
     "above": "Risk was underestimated by",
     "around": "Overall risk was not clearly too high or too low for",
 }
+_MARKER_TESTS = ("extension", "extension_with_slope")
+_MARKER_VERDICTS = {
+    (True, True): "improved its fit",
+    (False, True): "improved its fit once the slope was corrected",
+    (True, False): "did not clearly improve its fit once the slope was corrected",
+    (False, False): "did not clearly improve its fit",
+}
 # Large-sample intervals and tests mislead below this, so the summary draws no verdict from them.
 _FEWEST_EVENTS = 10
-_SPREADS = {"below": "too far apart", "above": "too close together"}
+_SPREADS = {"below": "too extreme (a slope below 1)", "above": "too alike (a slope above 1)"}
 
 
 def summary(reading: Reading) -> list[Block]:
@@ -41,6 +48,7 @@ def summary(reading: Reading) -> list[Block]:
         "Between subgroups.": _subgroups(reading),
         "Between sites.": _sites(reading),
         "Updating.": _updating(reading),
+        "New markers.": _markers(reading),
         "Precision.": _precision(reading),
     }
     blocks: list[Block] = [Paragraph(_scope(reading))]
@@ -82,14 +90,14 @@ def _scope(reading: Reading) -> str:
         if each.outcome.root != study.outcome.root
     ]
     judged = _judged(reading)
-    scant = [reading.in_prose[model] for model in reading.models if model not in judged]
+    scant = [model for model in reading.models if model not in judged]
     return sentences(
         text,
         outcome,
         f"Another outcome applies to {listed(others)}" * bool(others),
-        "Missing predictors were imputed" * reading.imputes,
+        "Missing predictors were imputed" * reading.imputed,
         f"Fewer than {_FEWEST_EVENTS} patients were counted with, or without, the event, which is "
-        f"too few to judge {listed(scant, 4) if judged else 'any model'}" * bool(scant),
+        f"too few to judge {reading.named(scant) if judged else 'any model'}" * bool(scant),
     )
 
 
@@ -137,7 +145,7 @@ def _calibration(reading: Reading) -> str:
     for model in _judged(reading):
         totals[_side(reading, model, "oe_ratio")].append(model)
         if (reading.value(model, "slope") or 0) > 0:
-            spreads[_side(reading, model, "slope")].append(reading.in_prose[model])
+            spreads[_side(reading, model, "slope")].append(model)
     parts = []
     for side, verdict in _TOTALS.items():
         if models := totals[side]:
@@ -147,13 +155,15 @@ def _calibration(reading: Reading) -> str:
                 if len(models) <= 4
                 else [span(min(ratios), max(ratios), count)]
             )
-            names = listed([reading.in_prose[model] for model in models], 4)
+            names = reading.named(models)
             parts.append(f"{verdict} {names}: {listed(seen)} events for every 100 predicted")
     for side, text in _SPREADS.items():
         if spreads[side]:
-            parts.append(f"The risks of {listed(spreads[side], 4)} were {text}")
-    lacking = [reading.in_prose[m] for m in _judged(reading) if m not in reading.with_risks]
-    return sentences(*parts, f"No risks are given for {listed(lacking, 4)}" * bool(lacking))
+            parts.append(f"The risks of {reading.named(spreads[side])} were {text}")
+    lacking = [model for model in _judged(reading) if model not in reading.with_risks]
+    return sentences(
+        *parts, f"There is no table of risks to check for {reading.named(lacking)}" * bool(lacking)
+    )
 
 
 def _decisions(reading: Reading) -> str:
@@ -169,12 +179,12 @@ def _decisions(reading: Reading) -> str:
         }
         if any(None not in each for each in lows.values()):
             helps = tuple(at for at, each in lows.items() if all((low or 0) > 0 for low in each))
-            helping[helps].append(reading.in_prose[model])
+            helping[helps].append(model)
     if not any(helping):
         text = "No model was clearly better than treating everyone or no one at the thresholds of"
         return f"{text} {listed([*map(threshold, reading.study.thresholds)])}." * bool(helping)
     parts = [
-        f"{listed(models, 4)} did so at "
+        f"That held for {reading.named(models)} at "
         + (listed([*map(threshold, helps)]) or "none of those tried")
         for helps, models in sorted(helping.items(), key=lambda each: -len(each[0]))
     ]
@@ -227,22 +237,27 @@ def _sites(reading: Reading) -> str:
 def _updating(reading: Reading) -> str:
     chosen = defaultdict(list)
     for model in _judged(reading):
-        chosen[reading.chosen_update(model)].append(reading.in_prose[model])
-    clauses = [f"{text} {listed(chosen[key], 5)}" for key, text in _UPDATES.items() if chosen[key]]
-    markers = [
-        f"Adding {marker.text} to {reading.in_prose[model]} "
-        f"{'improved' if found.p < 0.05 else 'did not clearly improve'} its fit"
-        for model in _judged(reading)
-        for marker in reading.study.models[model].markers
-        if (found := reading.estimate(model, "extension", marker.text)) and found.p is not None
+        chosen[reading.chosen_update(model)].append(model)
+    clauses = [
+        f"{text} {reading.named(chosen[key])}" for key, text in _UPDATES.items() if chosen[key]
     ]
     return sentences(
-        f"The data favour {', and '.join(clauses)}" * bool(clauses),
-        *markers[:4],
-        "Further markers are under Extension" * (len(markers) > 4),
+        f"The data favour {'; '.join(clauses)}" * bool(clauses),
         "An updated model needs its own validation"
         * any(chosen[key] for key in _UPDATES if key != "original"),
     )
+
+
+def _markers(reading: Reading) -> str:
+    """A wrong slope can hide a marker or flatter it, so both of its tests count."""
+    parts = []
+    for model in _judged(reading):
+        for marker in reading.study.models[model].markers:
+            tests = (reading.estimate(model, each, marker.text) for each in _MARKER_TESTS)
+            if clear := [test.p < 0.05 for test in tests if test and test.p is not None]:
+                verdict = _MARKER_VERDICTS[clear[0], clear[-1]]
+                parts.append(f"Adding {marker.text} to {reading.in_prose[model]} {verdict}")
+    return sentences(*parts[:4], "Further markers are under Extension" * (len(parts) > 4))
 
 
 def _precision(reading: Reading) -> str:
@@ -251,8 +266,8 @@ def _precision(reading: Reading) -> str:
         for model in reading.models
         if (needed := reading.value(model, "sample_size", "validation"))
     }
-    short = [reading.in_prose[model] for model, met in enough.items() if not met]
+    short = [model for model, met in enough.items() if not met]
     if not short:
         return "The cohort is large enough for a precise validation." * bool(enough)
-    which = "" if len(short) == len(reading.models) else f" of {listed(short, 5)}"
+    which = "" if len(short) == len(reading.models) else f" of {reading.named(short)}"
     return f"The cohort is smaller than a precise validation{which} needs, so mind the intervals."

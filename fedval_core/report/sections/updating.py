@@ -200,14 +200,9 @@ def extension(reading: Reading) -> list[Block]:
     def performance(model: str) -> Iterator[Row]:
         for marker in markers(model):
             if reading.estimate(model, "extension_auc", marker):
-                yield row(
-                    marker,
-                    *(
-                        reading.cell(model, *key, noted=False)
-                        for name in ("auc", "brier")
-                        for key in ((name, ""), (f"extension_{name}", marker))
-                    ),
-                )
+                measures = "extension_auc", "extension_brier"
+                extended = (reading.cell(model, each, marker, noted=False) for each in measures)
+                yield row(marker, reading.cell(model, "auc"), *extended)
 
     def coefficients(model: str) -> Iterator[Row]:
         for marker in markers(model):
@@ -226,11 +221,11 @@ def extension(reading: Reading) -> list[Block]:
         *tabulate("Does the marker add to the model?", header, reading.by_model(tests), legend),
         *tabulate(
             "Apparent performance of the extended models",
-            ["Marker", "AUC as given", "AUC extended", "Brier as given", "Brier extended"],
+            ["Marker", "AUC as given", "AUC extended", "Brier score, extended"],
             reading.by_model(performance),
             sentences(
                 "An extended model is scored on the patients that it was fitted to, who are "
-                "fewer if some lack the marker",
+                "fewer if some lack the marker. Its Brier score gains from the new intercept too",
                 reading.pooled_note,
             ),
         ),
