@@ -1,16 +1,21 @@
 """A coordinator's API, from Python."""
 
 import os
-from collections.abc import Sequence
+import time
+from collections.abc import Iterable, Sequence
 from ipaddress import ip_address
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import quote, urlsplit
 
 import requests
+from pydantic import BaseModel
 
+from fedval.sources import StudySource, study_text
 from fedval_core.errors import FedvalError, StudyError
-from fedval_core.study.documents import read_toml
+from fedval_core.protocol.messages import MAX_WAIT_SECONDS
+from fedval_core.results import Result
+from server import schemas
 from server.schemas import (
     DEADLINE_DAYS,
     INVITATION_DAYS,
@@ -20,12 +25,34 @@ from server.schemas import (
     SiteStatus,
     StudyStatus,
     StudySummary,
+    VersionStatus,
 )
 
 if TYPE_CHECKING:
-    from fedval_core.results import Result
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
+
+    from fedval.notebook import Validation
+
+M = TypeVar("M", bound=BaseModel)
 
 DEFAULT_URL = "http://127.0.0.1:8470"
+
+
+class Rows(list[M]):
+    """A list that can also be a DataFrame."""
+
+    def __init__(self, schema: type[M], items: Iterable[Any]) -> None:
+        super().__init__(map(schema.model_validate, items))
+        self._columns = list(schema.model_fields)
+
+    def to_frame(self) -> "DataFrame":
+        import pandas as pd
+
+        return pd.DataFrame([row.model_dump() for row in self], columns=self._columns)
+
+    def _repr_html_(self) -> str:
+        return self.to_frame().to_html(max_rows=60)
 
 
 class ApiError(FedvalError):
@@ -53,8 +80,8 @@ class Client:
         # Set as `auth`, or an entry in ~/.netrc would replace it.
         self._session.auth = _Bearer(token)
 
-    def sites(self) -> list[SiteStatus]:
-        return [SiteStatus(**each) for each in self._get("sites").json()]
+    def sites(self) -> Rows[SiteStatus]:
+        return Rows(SiteStatus, self._get("sites").json())
 
     def invite(self, name: str, *, days: float = INVITATION_DAYS) -> Invitation:
         return Invitation(**self._post("invitations", name=name, days=days))
@@ -62,31 +89,29 @@ class Client:
     def revoke(self, name: str, *, reason: str = "") -> SiteStatus:
         return SiteStatus(**self._post("revocations", name=name, reason=reason))
 
-    def studies(self, *, limit: int = 50) -> list[StudySummary]:
-        return [StudySummary(**each) for each in self._get("studies", limit=limit).json()]
+    def studies(self, *, limit: int = 50, offset: int = 0) -> Rows[StudySummary]:
+        return Rows(StudySummary, self._get("studies", limit=limit, offset=offset).json())
 
     def study(self, study_id: str) -> StudyStatus:
         return StudyStatus(**self._get("studies", study_id).json())
 
-    def create_study(self, path: Path | str, sites: Sequence[str]) -> StudyStatus:
-        """Offer a study file to sites. Model files that it names go with it."""
-        from fedval.files import read_text as read_text
+    def create_study(self, study: StudySource, sites: Sequence[str]) -> StudyStatus:
+        """Offer a study to sites. Model files that it names go with it."""
+        from fedval.files import read_text
 
-        path = Path(path)
-        text = read_text(path)
+        text, path = study_text(study)
+        folder = path.parent if path else Path()
         try:
-            files = {name: read_text(path.parent / name) for name in _model_files(text)}
+            files = {name: read_text(folder / name) for name in schemas.model_files(text)}
             return StudyStatus(**self._post("studies", text=text, files=files, sites=list(sites)))
         except (StudyError, ApiError) as error:
             if getattr(error, "status", 422) != 422:
                 raise
-            raise StudyError(f"{path}: {error}") from None
+            raise StudyError(f"{path}: {error}" if path else str(error)) from None
 
-    def runs(
-        self, *, study: str | None = None, state: str | None = None, limit: int = 50
-    ) -> list[RunSummary]:
-        found = self._get("runs", study=study, state=state, limit=limit)
-        return [RunSummary(**each) for each in found.json()]
+    def runs(self, **filters: Any) -> Rows[RunSummary]:
+        """Newest first. By study, state, search, model, site, by, since, until, limit, offset."""
+        return Rows(RunSummary, self._get("runs", **filters).json())
 
     def submit(self, study_id: str, *, days: float = DEADLINE_DAYS) -> RunStatus:
         return RunStatus(**self._post("runs", study=study_id, days=days))
@@ -98,10 +123,115 @@ class Client:
     def cancel(self, run_id: str, *, reason: str = "") -> RunStatus:
         return RunStatus(**self._post("runs", run_id, "cancel", reason=reason))
 
-    def result(self, run_id: str) -> "Result":
-        from fedval_core.results import Result
-
+    def result(self, run_id: str) -> Result:
         return Result.model_validate_json(self._get("runs", run_id, "result").content)
+
+    def validation(self, run_id: str, *, wait: float = 0) -> "Validation":
+        """A run's result as DataFrames and figures, waiting up to `wait` seconds for it."""
+        from fedval.notebook import Validation
+
+        deadline, run = time.monotonic() + wait, self.run(run_id)
+        while not run.over and (left := deadline - time.monotonic()) > 0:
+            run = self.run(run_id, wait=min(left, MAX_WAIT_SECONDS))
+        seconds = (run.changed_at - run.submitted_at).total_seconds()
+        return Validation(self.result(run_id), {"run": run.id, "seconds": seconds})
+
+    def file(self, run_id: str, name: str) -> bytes:
+        """Such as report.html, report.docx or roc.pdf, as the coordinator draws it."""
+        return self._get("runs", run_id, "files", name).content
+
+    def transcript(self, run_id: str) -> bytes:
+        return self._get("runs", run_id, "transcript").content
+
+    def performance(self, model: str, *, limit: int = 200) -> Rows[schemas.Headline]:
+        """AUC and O/E of a model and its versions, newest run first."""
+        found = self._get("history", "performance", model=model, limit=limit)
+        return Rows(schemas.Headline, found.json())
+
+    def trend(self, model: str) -> "Figure":
+        """`performance`, drawn."""
+        from fedval.notebook import drawn
+        from server.drift import drift_figure
+
+        if not (rows := self.performance(model)):
+            raise FedvalError(f"No finished run has a model called '{model}'.")
+        return drawn(drift_figure(model, rows))
+
+    def compare(self, first: str, second: str) -> "DataFrame":
+        """Two runs' main estimates, and the second less the first."""
+        import pandas as pd
+
+        rows = self._get("history", "comparison", first=first, second=second).json()
+        for row in rows:
+            row |= {run: row[run] and row[run]["estimate"] for run in ("first", "second")}
+        columns = list(schemas.Difference.model_fields)
+        return pd.DataFrame(rows, columns=columns).set_index(["model", "measure"])
+
+    def versions(self, **filters: Any) -> Rows[schemas.VersionSummary]:
+        """Newest first. By name, run, state, limit and offset."""
+        return Rows(schemas.VersionSummary, self._get("versions", **filters).json())
+
+    def version(self, reference: str) -> VersionStatus:
+        """`reference` is NAME@NUMBER, here and below."""
+        return VersionStatus(**self._get("versions", self._version_id(reference)).json())
+
+    def evidence(self, reference: str) -> schemas.Evidence:
+        found = self._get("versions", self._version_id(reference), "evidence")
+        return schemas.Evidence(**found.json())
+
+    def calculator(self, reference: str) -> bytes:
+        return self._get("versions", self._version_id(reference), "calculator").content
+
+    def propose(self, reference: str, reason: str) -> VersionStatus:
+        return self._act(reference, "propose", reason)
+
+    def adopt(self, reference: str, reason: str) -> VersionStatus:
+        return self._act(reference, "adopt", reason)
+
+    def reject(self, reference: str, reason: str) -> VersionStatus:
+        return self._act(reference, "reject", reason)
+
+    def withdraw(self, reference: str, reason: str) -> VersionStatus:
+        return self._act(reference, "withdraw", reason)
+
+    def events(self, **filters: Any) -> Rows[schemas.Event]:
+        """Newest first. By actor, action, subject, since, until, limit and offset."""
+        return Rows(schemas.Event, self._get("audit", "events", **filters).json())
+
+    def export_events(self, path: Path | str, **filters: Any) -> None:
+        """Every matching event, as JSON lines if `path` ends in .jsonl, else as CSV."""
+        path = Path(path)
+        filters["format"] = "jsonl" if path.suffix == ".jsonl" else "csv"
+        # A download that breaks off must not pass for the whole trail.
+        partial = path.with_name(f"{path.name}.partial")
+        try:
+            response = self._request("GET", ("audit", "export"), params=filters, stream=True)
+            with response, partial.open("wb") as file:
+                file.writelines(response.iter_content(2**16))
+            partial.replace(path)
+        except requests.RequestException:
+            raise UnreachableError("The export broke off. Try again.") from None
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def verify(
+        self, heads: Sequence[schemas.SiteHeads] = (), recompute: Sequence[str] = ()
+    ) -> schemas.Verification:
+        """Have the coordinator verify its audit trail, and recompute the runs named."""
+        checks = schemas.Checks.model_construct(heads=list(heads), recompute=list(recompute))
+        path, body = ("audit", "verification"), checks.model_dump()
+        return schemas.Verification(**self._request("POST", path, 3600, json=body).json())
+
+    def _version_id(self, reference: str) -> str:
+        name, _, number = reference.rpartition("@")
+        found = name and number.isdecimal() and self.versions(name=name, number=number)
+        if not found:
+            raise ApiError(f"'{reference}' is not in the registry. Write it as NAME@NUMBER.", 404)
+        return str(found[0].id)
+
+    def _act(self, reference: str, verb: str, reason: str) -> VersionStatus:
+        path = ("versions", self._version_id(reference), verb)
+        return VersionStatus(**self._post(*path, reason=reason))
 
     def _get(self, *path: str, **query: Any) -> requests.Response:
         return self._request("GET", path, params=query)
@@ -109,11 +239,13 @@ class Client:
     def _post(self, *path: str, **body: Any) -> Any:
         return self._request("POST", path, json=body).json()
 
-    def _request(self, method: str, path: Sequence[str], **options: Any) -> requests.Response:
+    def _request(
+        self, method: str, path: Sequence[str], seconds: int = 90, **options: Any
+    ) -> requests.Response:
         url = "/".join([self.url, "api", *(quote(part, safe="") for part in path)])
         try:
             response = self._session.request(
-                method, url, timeout=(10, 90), allow_redirects=False, **options
+                method, url, timeout=(10, seconds), allow_redirects=False, **options
             )
         except requests.exceptions.SSLError:
             raise FedvalError(
@@ -125,7 +257,7 @@ class Client:
                 f"No coordinator answers at {self.url}. Start it, or set FEDVAL_URL."
             ) from None
         is_json = response.headers.get("Content-Type") == "application/json"
-        if response.status_code in (200, 201) and is_json:
+        if response.status_code == 200 and (is_json or "Content-Disposition" in response.headers):
             return response
         message = (
             f"{self.url} answered with HTTP {response.status_code}, not as a coordinator does."
@@ -157,10 +289,3 @@ def _check_url(url: str) -> None:
     except ValueError:
         pass
     raise FedvalError(f"'{url}' must start with https://. Plain http is for this machine only.")
-
-
-def _model_files(text: str) -> list[str]:
-    models = read_toml(text).get("models")
-    entries = models.values() if isinstance(models, dict) else ()
-    names = (entry.get("file") for entry in entries if isinstance(entry, dict))
-    return [name for name in names if isinstance(name, str)]

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from fedval_core.errors import FedvalError
 
@@ -21,6 +21,12 @@ if TYPE_CHECKING:
 ACTOR = "fedval:rehearsal"
 # A rehearsal that is killed must not leave a run waiting in a shared database for weeks.
 DEADLINE_DAYS = 1
+
+
+class Visitor(NamedTuple):
+    password: str
+    link: str  # signs in once, without the password
+    token: str
 
 
 class Coordinator:
@@ -78,6 +84,19 @@ class Coordinator:
         with self.database.write() as session:
             accounts.add_user(session, name, "administrator", actor=ACTOR, password_hash=hashed)
             return password, accounts.issue_token(session, name, actor=ACTOR)
+
+    def add_visitor(self, name: str, role: str) -> Visitor:
+        """A new account for the demo."""
+        from server import accounts
+
+        password = secrets.token_urlsafe(15)
+        hashed = accounts.hash_password(password)
+        with self.database.write() as session:
+            accounts.add_user(session, name, role, actor=ACTOR, password_hash=hashed)
+            link = accounts.issue_link(
+                session, name, actor=ACTOR, base_url=self.url, label=accounts.SIGN_IN
+            )
+            return Visitor(password, link.url, accounts.issue_token(session, name, actor=ACTOR))
 
     def invite(self, name: str) -> str:
         from server import sites

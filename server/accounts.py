@@ -131,6 +131,10 @@ def status(user: User) -> UserStatus:
     return UserStatus(**fields, has_password=bool(user.password_hash), created_at=user.created_at)
 
 
+def any_user(session: Session) -> bool:
+    return session.scalar(select(User.id).limit(1)) is not None
+
+
 def list_users(session: Session) -> list[UserStatus]:
     return [status(user) for user in session.scalars(select(User).order_by(User.name))]
 
@@ -202,13 +206,15 @@ def holder(session: Session, token: str, kind: Kind) -> tuple[Account, datetime 
     return None if row is None else (Account(*row[:-1]), row[-1])
 
 
-def authenticate(database: Database, token: str, kind: Kind = "token") -> Account:
+def authenticate(
+    database: Database, token: str, kind: Kind = "token", *, noted: bool = True
+) -> Account:
     with database.read() as session:
         found = holder(session, token, kind)
     if found is None:
         raise UnauthorizedError("This token is not valid. Get one with 'fedval users token NAME'.")
     account, last_used_at = found
-    if last_used_at is None or now() - last_used_at > _NOTED_EVERY:
+    if noted and (last_used_at is None or now() - last_used_at > _NOTED_EVERY):
         with database.write() as session:
             used = update(Credential).filter_by(id=account.credential)
             session.execute(used.values(last_used_at=now()))

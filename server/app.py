@@ -6,12 +6,13 @@ from flask import Flask, Response, jsonify
 from werkzeug.exceptions import HTTPException
 
 from fedval_core.errors import FedvalError
-from server import agent_api, api, monitoring
+from server import agent_api, api, monitoring, web
 from server.database import Database
 from server.downloads import Shelf
 from server.errors import UnavailableError
 from server.settings import Settings
 from server.tasks import Tasks
+from server.web.gate import error_page, wants_page
 
 log = logging.getLogger("fedval.server")
 
@@ -28,12 +29,12 @@ def create_app(settings: Settings, database: Database) -> Flask:
     app.register_blueprint(monitoring.blueprint)
     app.register_blueprint(agent_api.blueprint)
     app.register_blueprint(api.blueprint)
+    web.install(app, database)
     return app
 
 
 def _refusal(error: FedvalError) -> Response:
-    response = jsonify(error=str(error))
-    response.status_code = getattr(error, "status", 422)
+    response = _error(str(error), getattr(error, "status", 422))
     if response.status_code == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
     if isinstance(error, UnavailableError):
@@ -43,7 +44,14 @@ def _refusal(error: FedvalError) -> Response:
 
 
 def _http_error(error: HTTPException) -> Response:
-    response = jsonify(error=error.description)
-    response.status_code = error.code or 500
+    response = _error(error.description, error.code or 500)
     response.headers.extend(each for each in error.get_headers() if each[0] != "Content-Type")
+    return response
+
+
+def _error(message: str | None, status: int) -> Response:
+    if wants_page():
+        return error_page(message, status)
+    response = jsonify(error=message)
+    response.status_code = status
     return response

@@ -193,16 +193,5 @@ def _provenance(version: VersionStatus) -> list[tuple[str, str]]:
     rows = []
     if version.ancestors:
         rows.append(("Earlier versions", ", ".join(each.reference for each in version.ancestors)))
-    for each in version.proposals[-1:]:
-        decided = "Rejected" if each.state == "rejected" else "Adopted"
-        acts = {
-            "Proposed": (each.proposed_by, each.proposed_at, each.reason),
-            decided: (each.decided_by, each.decided_at, each.decision_reason),
-            "Withdrawn": (each.withdrawn_by, each.withdrawn_at, each.withdrawal_reason),
-        }
-        rows += [
-            (act, f"{when:%Y-%m-%d} by {who}: {why}")
-            for act, (who, when, why) in acts.items()
-            if when
-        ]
+    rows += [(act, f"{day:%Y-%m-%d} by {who}: {why}") for act, who, day, why in version.acts()]
     return [*rows, ("SHA-256 of the model file", version.digest)]

@@ -180,7 +180,7 @@ def named_by(session: Session, study_id: str) -> dict[str, VersionSummary]:
 
 def families(session: Session, *, limit: int, offset: int) -> list[Family]:
     adopted = select(ModelVersion.name, func.count()).join(Proposal).filter_by(state="adopted")
-    counts = {name: count for name, count in session.execute(adopted.group_by(ModelVersion.name))}
+    counts = dict(session.execute(adopted.group_by(ModelVersion.name)).all())
     query = select(ModelVersion.name, func.count()).group_by(ModelVersion.name)
     rows = session.execute(query.order_by(ModelVersion.name).limit(limit).offset(offset))
     return [Family(name, versions, counts.get(name, 0)) for name, versions in rows]

@@ -1,7 +1,8 @@
 """What the coordinator's services take and return. The API sends these as JSON."""
 
+import json
 from datetime import date, datetime
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, Literal, Self, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -14,6 +15,7 @@ from fedval_core.protocol.messages import (
     Text,
 )
 from fedval_core.results import Estimate, Note
+from fedval_core.study.documents import read_toml
 
 INVITATION_DAYS = 7
 DEADLINE_DAYS = 30
@@ -54,6 +56,14 @@ class NewStudy(Request):
     files: Annotated[dict[str, str], Field(max_length=100)] = {}
 
 
+def model_files(text: str) -> list[str]:
+    """The files that a study names, and so needs in `NewStudy.files`."""
+    models = read_toml(text).get("models")
+    entries = models.values() if isinstance(models, dict) else ()
+    names = (entry.get("file") for entry in entries if isinstance(entry, dict))
+    return [name for name in names if isinstance(name, str)]
+
+
 class NewRun(Request):
     study: Identifier
     days: Annotated[float, Field(gt=0, le=365)] = DEADLINE_DAYS
@@ -77,6 +87,14 @@ class SiteHeads(Request):
 
     site: SiteName
     heads: list[ChainHead]
+
+    @classmethod
+    def from_file(cls, content: bytes) -> Self:
+        """Raises ValueError. The standard parser also takes the UTF-16 that PowerShell saves."""
+        try:
+            return cls.model_validate(json.loads(content))
+        except RecursionError:
+            raise ValueError from None
 
 
 class Checks(Request):
@@ -230,6 +248,11 @@ class Headline(Schema):
     oe_ratio_low: float | None
     oe_ratio_high: float | None
 
+    def estimate(self, measure: str) -> Estimate:
+        limits = {end: getattr(self, f"{measure}_{end}", None) for end in ("low", "high")}
+        named = {"model": self.model, "subset": "all", "measure": measure}
+        return Estimate.model_validate(named | limits | {"estimate": getattr(self, measure)})
+
 
 class Difference(Schema):
     model: str
@@ -274,6 +297,18 @@ class VersionStatus(VersionSummary):
     proposals: list[ProposalStatus]
     ancestors: list[VersionSummary]  # oldest first
 
+    def acts(self) -> list[tuple[str, str, datetime, str]]:
+        """What was done with it, by whom, when and why, in order."""
+        acts = []
+        for each in self.proposals:
+            decided = "Rejected" if each.state == "rejected" else "Adopted"
+            acts += [
+                ("Proposed", each.proposed_by, each.proposed_at, each.reason),
+                (decided, each.decided_by, each.decided_at, each.decision_reason),
+                ("Withdrawn", each.withdrawn_by, each.withdrawn_at, each.withdrawal_reason),
+            ]
+        return [(act, who, moment, why or "") for act, who, moment, why in acts if who and moment]
+
 
 class Coefficient(Schema):
     term: str
@@ -313,6 +348,19 @@ class Verification(Schema):
     heads: dict[str, int]  # by site, the latest event that it vouches for
     records: dict[str, int]  # how many of each kind were compared with their events
     recomputed: list[str]
+
+    def summary(self) -> list[tuple[str, str]]:
+        """What was checked, as labelled lines."""
+        heads = "; ".join(f"{site} up to event {last:,}" for site, last in self.heads.items())
+        more = f" and {len(self.recomputed) - 10:,} more" * (len(self.recomputed) > 10)
+        unseen = "None given, so a history that was rewritten whole or cut short might not show"
+        return [
+            ("Events", f"{self.events:,}"),
+            ("Last hash", self.head),
+            ("Records", ", ".join(f"{kind} {count:,}" for kind, count in self.records.items())),
+            ("Sites' heads", heads or unseen),
+            ("Recomputed and equal", ", ".join(self.recomputed[:10]) + more or "None"),
+        ]
 
 
 class UserStatus(Schema):

@@ -21,7 +21,7 @@ from server import audit, records, runs
 from server.database import Database
 from server.records import Facts, Kind
 from server.schemas import SiteHeads, Verification
-from server.tables import AuditEvent
+from server.tables import AuditEvent, Run
 
 MAX_FAULTS = 100
 _EVENTS, _RECORDS = 5000, 200  # in a batch
@@ -69,6 +69,11 @@ def verify(
         records=counts,
         recomputed=recomputed,
     )
+
+
+def finished_runs(database: Database) -> Sequence[str]:
+    with database.read() as session:
+        return session.scalars(select(Run.id).filter_by(state="done")).all()
 
 
 def _events(session: Session) -> Iterator[Any]:

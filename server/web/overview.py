@@ -1,0 +1,28 @@
+"""The first page: what to do first, and later what is waiting."""
+
+from flask import render_template
+from flask.typing import ResponseReturnValue as Page
+
+from server import registry, runs, sites, states, studies
+from server.http import database
+from server.schemas import VersionQuery
+from server.tables import Run
+from server.web.gate import Section
+
+section = Section("overview")
+
+
+@section.get("/", "read")
+def index() -> Page:
+    with database().read() as db:
+        under_way = runs.list_runs(db, where=[Run.state.in_(states.UNDER_WAY)], limit=5)
+        shown = {
+            "sites": [site for site in sites.list_sites(db) if site.state != "revoked"],
+            "studies": studies.list_studies(db, limit=1),
+            "finished": runs.list_runs(db, state="done", limit=1),
+            "under_way": [runs.status(db, run.id) for run in under_way],
+            "recent": runs.list_runs(db, where=[Run.state.not_in(states.UNDER_WAY)], limit=5),
+            "proposed": registry.list_versions(db, VersionQuery(state="proposed", limit=10)),
+            "adopted": registry.list_versions(db, VersionQuery(state="adopted", limit=5)),
+        }
+    return render_template("overview.html", **shown)

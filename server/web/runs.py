@@ -1,0 +1,131 @@
+"""Runs: the list, one run's progress, and its results."""
+
+from flask import Response, flash, g, render_template, request, url_for
+from flask.typing import ResponseReturnValue as Page
+from markupsafe import Markup
+
+from server import downloads, history, registry, runs, sites, trail
+from server.http import database
+from server.schemas import Cancellation, EventQuery, RunQuery, RunStatus, VersionQuery
+from server.web.forms import checked, in_place, listing, window
+from server.web.gate import Section, go
+
+section = Section("runs")
+
+# The summary shows these, as far as the run has them.
+_MAIN_FIGURES = ("calibration", "roc")
+
+
+@section.get("/runs", "read")
+def index() -> Page:
+    found = []
+    with database().read() as db:
+        with in_place("search"):
+            found = history.find_runs(
+                db, checked(RunQuery, request.args).model_copy(update=window())
+            )
+        names = {"models": history.model_names(db), "sites": [s.name for s in sites.list_sites(db)]}
+    return render_template("runs.html", page=listing(found), **names)
+
+
+@section.get("/runs/<run_id>", "read")
+def show(run_id: str) -> Page:
+    run = _status(run_id)
+    if run.state != "done":
+        return render_template("run.html", run=run)
+    with database().read() as db:
+        versions = registry.list_versions(db, VersionQuery(run=run_id, limit=1000))[::-1]
+    figures = downloads.shelf().figures(run_id)
+    return render_template(
+        "result.html",
+        run=run,
+        result=downloads.shelf().result(run_id),
+        versions=versions,
+        figures=[
+            spec for start in _MAIN_FIGURES for name, spec in figures.items()
+            if name in (start, f"{start}_1")
+        ],
+    )  # fmt: skip
+
+
+@section.get("/runs/<run_id>/report", "read")
+def report(run_id: str) -> Page:
+    from fedval_core.report.html import report_fragment
+
+    def fragment() -> Markup:
+        return report_fragment(
+            downloads.shelf().result(run_id),
+            run=run_id,
+            figure_url=lambda spec: url_for(".figure", run_id=run_id, name=spec.name),
+        )
+
+    run = _status(run_id)
+    return render_template(
+        "report.html", run=run, report=downloads.shelf().keep(run_id, "page", fragment)
+    )
+
+
+@section.get("/report.css", "public")
+def report_style() -> Page:
+    from fedval_core.report.html import stylesheet
+
+    return Response(stylesheet(), mimetype="text/css")
+
+
+@section.get("/runs/<run_id>/downloads", "read")
+def files(run_id: str) -> Page:
+    run, figures = _status(run_id), downloads.shelf().figures(run_id).values()
+    with database().read() as db:
+        versions = registry.list_versions(db, VersionQuery(run=run_id, limit=1000))[::-1]
+    return render_template(
+        "downloads.html",
+        run=run,
+        documents=downloads.DOCUMENTS,
+        figures=figures,
+        kinds=downloads.FIGURE_KINDS,
+        versions=versions,
+    )
+
+
+@section.get("/runs/<run_id>/record", "read")
+def record(run_id: str) -> Page:
+    run = _status(run_id)
+    with database().read() as db:
+        events = trail.list_events(db, EventQuery(subject=run_id, limit=1000))[::-1]
+    return render_template("record.html", run=run, events=events)
+
+
+@section.get("/runs/<run_id>/figures/<name>.svg", "read")
+def figure(run_id: str, name: str) -> Page:
+    response = Response(downloads.shelf().file(run_id, f"{name}.svg"), mimetype="image/svg+xml")
+    response.headers["Cache-Control"] = "private, no-cache"
+    response.add_etag()
+    return response.make_conditional(request)
+
+
+@section.get("/runs/<run_id>/files/<name>", "read")
+def download(run_id: str, name: str) -> Page:
+    return downloads.run_file(run_id, name)
+
+
+@section.get("/runs/<run_id>/transcript", "transcripts")
+def transcript(run_id: str) -> Page:
+    return downloads.transcript(run_id, actor=g.account.name)
+
+
+@section.post("/runs/<run_id>/cancel", "run")
+def cancel(run_id: str) -> Page:
+    with in_place("reason"):
+        order = checked(Cancellation)
+        with database().write() as db:
+            over = runs.status(db, run_id).over
+            if not over:
+                runs.cancel(db, run_id, actor=g.account.name, reason=order.reason)
+        flash("The run was already over." if over else "The run is cancelled.")
+        return go(".show", run_id=run_id)
+    return show(run_id)
+
+
+def _status(run_id: str) -> RunStatus:
+    with database().read() as db:
+        return runs.status(db, run_id)

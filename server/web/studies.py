@@ -1,0 +1,169 @@
+"""Studies: build or upload one, review what it asks of the sites, and offer it."""
+
+from collections.abc import Callable
+
+from flask import flash, g, render_template, request
+from flask.typing import ResponseReturnValue as Page
+from werkzeug.datastructures import FileStorage
+
+from fedval_core.analysis.disclosure import describe
+from fedval_core.errors import StudyError
+from fedval_core.study.variables import STANDARD
+from server import downloads, registry, runs, sites, studies
+from server.errors import NotFoundError, RefusedError
+from server.http import database
+from server.schemas import model_files
+from server.web import study_form
+from server.web.forms import FieldError, in_place, listing, window
+from server.web.gate import Section, go
+
+section = Section("studies")
+
+USUAL_MIN_GROUP = 5
+MAX_MODEL_FILES = 100
+
+
+@section.get("/studies", "read")
+def index() -> Page:
+    with database().read() as db:
+        return render_template("studies.html", page=listing(studies.list_studies(db, **window())))
+
+
+@section.get("/studies/new", "run")
+def new() -> Page:
+    def padded(rows: list[tuple[str, ...]], blank: tuple[str, ...], name: str) -> list:
+        more = request.form.get("step") == f"more_{name}"
+        return (rows + [blank] * (2 if more or not rows else 0))[: study_form.MAX_ROWS]
+
+    with database().read() as db:
+        choices, roster = study_form.choices(db), sites.list_sites(db)
+    return render_template(
+        "study_form.html",
+        choices=choices,
+        sites=[site for site in roster if site.state == "enrolled"],
+        standard=STANDARD,
+        types=study_form.VARIABLE_TYPES,
+        variables=padded(study_form.variable_rows(request.form), ("",) * 5, "variables"),
+        subgroups=padded(study_form.subgroup_rows(request.form), ("", ""), "subgroups"),
+    )
+
+
+@section.post("/studies/new", "run")
+def build() -> Page:
+    if request.form.get("step") in ("review", "offer", "run"):
+        with in_place("sites"):
+            with database().read() as db:
+                choices = study_form.choices(db)
+            return _proceed(study_form.study_text(request.form, choices), {}, study_form.placed)
+    return new()
+
+
+@section.get("/studies/upload", "run")
+def upload() -> Page:
+    """`copy` names a study to start from."""
+    text, roster = "", None
+    if copied := request.args.get("copy"):
+        with database().read() as db:
+            text = study_form.editable_text(db, copied)
+            roster = [member.site for member in studies.members(db, copied)]
+    return _upload_page(text, {}, roster)
+
+
+@section.post("/studies/upload", "run")
+def check_upload() -> Page:
+    text = request.form.get("text", "").replace("\r\n", "\n")
+    # A browser cannot choose a file again, so earlier uploads come back as text.
+    kept = request.form.getlist("file_name"), request.form.getlist("file_text")
+    files = dict(zip(*kept, strict=False))
+    with in_place("sites"):
+        if chosen := request.files.get("study"):
+            text = _uploaded(chosen, "study")
+        for each in filter(None, request.files.getlist("models")):
+            files[each.filename or ""] = _uploaded(each, "models")
+        if len(files) > MAX_MODEL_FILES:
+            raise FieldError("models", f"A study has at most {MAX_MODEL_FILES} model files.")
+        if not text.strip():
+            raise FieldError("study", "Choose a study file, or paste its text below.")
+        if request.form.get("step") != "edit":
+            return _proceed(text, files, lambda message: FieldError("text", message))
+    return _upload_page(text, files, None)
+
+
+@section.get("/studies/<study_id>", "read")
+def show(study_id: str) -> Page:
+    with database().read() as db:
+        status, versions = studies.status(db, study_id), registry.named_by(db, study_id)
+        page = listing(runs.list_runs(db, study=study_id, **window()))
+    study = studies.stored(status.text)
+    return render_template("study.html", status=status, study=study, versions=versions, page=page)
+
+
+@section.get("/studies/<study_id>/study.toml", "read")
+def download(study_id: str) -> Page:
+    with database().read() as db:
+        study = studies.get(db, study_id)
+        return downloads.attachment(study.text, study.title, "toml")
+
+
+@section.post("/studies/<study_id>/runs", "run")
+def submit(study_id: str) -> Page:
+    with database().write() as db:
+        return go("runs.show", run_id=runs.submit(db, study_id, actor=g.account.name))
+
+
+def _proceed(text: str, files: dict[str, str], placed: Callable[[str], FieldError]) -> Page:
+    """Show the study for review, or offer it if that is the step."""
+    names, step, actor = request.form.getlist("sites"), request.form.get("step"), g.account.name
+    try:
+        with database().read() as db:
+            study, versions = studies.read(db, text, _by_reference(text, files))
+        if not names:
+            raise RefusedError("Choose the hospitals that take part.")
+        if step not in ("offer", "run"):
+            leaving = describe(study, USUAL_MIN_GROUP)
+            return render_template(
+                "study_review.html", study=study, text=text, files=files, leaving=leaving
+            )
+        with database().write() as db:
+            registry.require_adopted(db, versions.values())
+            study_id = studies.create(db, study, names, actor=actor, versions=versions)
+            if step == "run":
+                return go("runs.show", run_id=runs.submit(db, study_id, actor=actor))
+    except StudyError as error:
+        raise placed(str(error)) from None
+    except NotFoundError as error:
+        raise FieldError("sites", str(error)) from None
+    flash("The study is with the hospitals for approval.")
+    return go(".show", study_id=study_id)
+
+
+def _by_reference(text: str, files: dict[str, str]) -> dict[str, str]:
+    """A study may say models/a.toml, but a browser sends only the file's own name."""
+    found: dict[str, str] = {}
+    claimed: dict[str, str] = {}
+    for reference in model_files(text):
+        name = reference.replace("\\", "/").rpartition("/")[2]
+        if claimed.setdefault(name, reference) != reference:
+            raise StudyError(f"Two model files are called {name}. Rename one of them.")
+        if name not in files:
+            raise FieldError("models", f"The study names {reference}. Choose that file here.")
+        found[reference] = files[name]
+    return found
+
+
+def _uploaded(file: FileStorage, field: str) -> str:
+    try:
+        text = file.read().decode("utf-8-sig")
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
+        raise FieldError(field, f"{file.filename} is not UTF-8 text. Save it as UTF-8.")
+    return text.replace("\r\n", "\n")
+
+
+def _upload_page(text: str, files: dict[str, str], roster: list[str] | None) -> Page:
+    with database().read() as db:
+        enrolled = [site for site in sites.list_sites(db) if site.state == "enrolled"]
+    return render_template(
+        "study_upload.html", text=text, files=files, sites=enrolled, roster=roster
+    )

@@ -1,0 +1,145 @@
+"""States, events, times and numbers as the pages show them."""
+
+import json
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any
+
+from flask import g, url_for
+from markupsafe import Markup
+
+from fedval_core.report import display
+from server.accounts import Right
+from server.schemas import Event, SiteStatus, VersionSummary
+from server.tokens import is_id
+
+# Each state's words, and its tone: good, busy, bad or plain.
+STATES = {
+    "approving": ("Awaiting approval", "busy"),
+    "joining": ("Starting", "busy"),
+    "collecting": ("Running", "busy"),
+    "pooling": ("Pooling", "busy"),
+    "done": ("Finished", "good"),
+    "failed": ("Failed", "bad"),
+    "cancelled": ("Cancelled", "plain"),
+    "offered": ("Not yet received", "plain"),
+    "reviewing": ("Under review", "busy"),
+    "approved": ("Approved", "good"),
+    "declined": ("Declined", "bad"),
+    "withdrawn": ("Withdrawn", "bad"),
+    "invited": ("Invited", "busy"),
+    "online": ("Online", "good"),
+    "offline": ("Offline", "plain"),
+    "revoked": ("Revoked", "bad"),
+    "candidate": ("Candidate", "plain"),
+    "proposed": ("Proposed", "busy"),
+    "adopted": ("Adopted", "good"),
+    "rejected": ("Rejected", "bad"),
+    "active": ("Active", "good"),
+    "no_password": ("No password yet", "busy"),
+    "disabled": ("Disabled", "bad"),
+}
+ROLES = {
+    "administrator": "Manages sites and accounts, runs studies, and reads the audit trail.",
+    "analyst": "Builds and runs studies, and proposes model versions.",
+    "approver": "Adopts, rejects and withdraws model versions.",
+    "auditor": "Reads and verifies the audit trail, and alone may read transcripts.",
+}
+METHODS = {
+    "original": "Original model",
+    "intercept": "New intercept",
+    "recalibration": "Logistic recalibration",
+    "refit": "Full refit",
+    "extension": "Extension",
+    "development": "Fitted risks",
+}
+_ACTIONS = {
+    "run.pooled": "Round pooled",
+    "study.created": "Study offered",
+    "study.reviewing": "Study under review",
+    "study.withdrawn": "Approval withdrawn",
+    "version.withdrawn": "Adoption withdrawn",
+    "session.issued": "Signed in",
+    "session.revoked": "Session ended",
+    "link.revoked": "Link used or replaced",
+    "user.refused": "Sign-in refused",
+}
+
+
+def badge(state: str) -> Markup:
+    words, tone = STATES[state]
+    return Markup('<span class="badge {}">{}</span>').format(tone, words)
+
+
+def site_state(site: SiteStatus) -> str:
+    return ("online" if site.online else "offline") if site.state == "enrolled" else site.state
+
+
+def when(moment: datetime | str | None, absent: str = "Never") -> Markup:
+    if moment is None:
+        return Markup.escape(absent)
+    if isinstance(moment, str):
+        try:
+            moment = datetime.fromisoformat(moment)
+        except ValueError:  # an event that was tampered with must still be shown
+            return Markup.escape(moment)
+    shown = f"{moment.day} {moment:%b %Y, %H:%M} UTC"
+    return Markup('<time datetime="{}">{}</time>').format(moment.isoformat(), shown)
+
+
+def method(version: VersionSummary) -> str:
+    return METHODS[version.method] + (f" with {version.term}" if version.term else "")
+
+
+def action(name: str) -> str:
+    return _ACTIONS.get(name) or name.replace(".", " ").replace("_", " ").capitalize()
+
+
+def details(event: Event) -> list[tuple[str, str]]:
+    try:
+        entries = json.loads(event.details).items()
+    except (ValueError, AttributeError):
+        return [("details", event.details)]
+    return [
+        (key.replace("_", " "), value if isinstance(value, str) else _json(value))
+        for key, value in entries
+        if value not in ("", None, {})
+    ]
+
+
+def subject_url(subject: str) -> str | None:
+    if is_id(subject) and subject.startswith("run-"):
+        return url_for("runs.show", run_id=subject)
+    if is_id(subject) and subject.startswith("study-"):
+        return url_for("studies.show", study_id=subject)
+    return None
+
+
+def paired(names: Sequence[str]) -> list[tuple[str, str]]:
+    """As a select's options."""
+    return [(name, name) for name in names]
+
+
+def may(right: Right) -> bool:
+    return bool(g.get("account")) and g.account.may(right)
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+FILTERS = {
+    each.__name__: each
+    for each in (
+        *(badge, site_state, when, method, action, details, subject_url, paired),
+        *(display.estimate_cell, display.p_cell, display.format_of, display.plural),
+        *(display.significant, display.percent, display.threshold, display.listed),
+    )
+} | {"whole": display.count}
+GLOBALS = {
+    "may": may,
+    "ROLES": ROLES,
+    "METHODS": METHODS,
+    "STATES": STATES,
+    "MEASURES": display.MEASURE_NAMES,
+}
