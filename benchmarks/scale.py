@@ -55,8 +55,8 @@ def signed_in(deployment):
     with deployment.database.write() as session:
         accounts.add_user(session, "ana", "administrator", actor="benchmark", password_hash=hashed)
     browser, url = requests.Session(), f"{deployment.url()}/sign-in"
-    token = re.search(r'name="csrf_token" value="([^"]+)"', browser.get(url).text)[1]
-    browser.post(url, data={"name": "ana", "password": PASSWORD, "csrf_token": token})
+    token = re.search(r'name="csrf" value="([^"]+)"', browser.get(url).text)[1]
+    browser.post(url, data={"name": "ana", "password": PASSWORD, "csrf": token})
     return browser
 
 

@@ -4,6 +4,7 @@ from datetime import datetime
 
 from flask import Blueprint, Response, current_app, request
 from sqlalchemy import bindparam, select, update
+from sqlalchemy.orm import Session
 
 from fedval_core.protocol.messages import (
     PROTOCOL,
@@ -94,8 +95,7 @@ def sync() -> Response:
 def result(run_id: str) -> Response:
     site, _ = _caller(digest(bearer_token()))
     with database().read() as session:
-        took_part = is_id(run_id) and session.get(Participant, (run_id, site.id))
-        if not took_part or runs.get(session, run_id).state != "done":
+        if not _takes_part(session, site, run_id) or runs.get(session, run_id).state != "done":
             raise NotFoundError("This site took part in no finished run of that name.")
         text = runs.result_text(session, run_id)
     return large_json(text)
@@ -109,6 +109,10 @@ def _caller(token_hash: str) -> tuple[Caller, datetime | None]:
     return Caller(row.id, row.name), row.last_seen_at
 
 
+def _takes_part(session: Session, site: Caller, run_id: str) -> bool:
+    return is_id(run_id) and session.get(Participant, (run_id, site.id)) is not None
+
+
 def _store(site: Caller, message: Sync, *, seen: bool) -> None:
     if not (message.replies or seen):
         return
@@ -119,8 +123,8 @@ def _store(site: Caller, message: Sync, *, seen: bool) -> None:
             replies.receive(session, site, message.replies)
     except DiskFullError as error:
         # Ending a run takes less room than an answer, and frees the answers that it holds.
-        with database().write() as session:
-            for reply in message.replies:
-                if isinstance(reply, Answer) and session.get(Participant, (reply.run, site.id)):
-                    states.end(session, runs.get(session, reply.run), str(error))
+        for run_id in {each.run for each in message.replies if isinstance(each, Answer)}:
+            with database().write() as session:
+                if _takes_part(session, site, run_id):
+                    states.end(session, runs.get(session, run_id), str(error))
         raise

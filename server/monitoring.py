@@ -18,7 +18,7 @@ from prometheus_client import (
 )
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
-from sqlalchemy import column, func, select, table
+from sqlalchemy import Text, column, func, select, table
 
 from server import audit, sites, states, upgrades
 from server.database import Database
@@ -34,7 +34,7 @@ blueprint = Blueprint("monitoring", __name__)
 _METHODS = ("GET", "HEAD", "POST")
 # Machines call these all day, so only their failures are logged.
 _QUIET = ("/agent/sync", "/healthz", "/readyz", "/metrics", "/api/runs/<run_id>")
-_SCHEMA = select(column("version_num")).select_from(table("alembic_version"))
+_SCHEMA = select(column("version_num", Text)).select_from(table("alembic_version"))
 
 
 class _StoredFigures(Collector):

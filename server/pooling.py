@@ -104,14 +104,14 @@ class Pooler:
     def _advance(self, run_id: str) -> None:
         started = time.perf_counter()
         with self._database.read() as session:
-            run = session.connection().execute(_RUN, {"run": run_id}).first()
-            if run is None or run.state != "pooling":
+            found = session.connection().execute(_RUN, {"run": run_id}).first()
+            if found is None or found.state != "pooling":
                 return
-            number = run.round
-            if number and run.software != SOFTWARE:
+            number = found.round
+            if number and found.software != SOFTWARE:
                 # Another release may ask other questions, and would misread the stored sums.
                 raise FedvalError(
-                    f"The run began under fedval {run.software}, and the coordinator now has "
+                    f"The run began under fedval {found.software}, and the coordinator now has "
                     f"{SOFTWARE}. Submit it again."
                 )
             with self._lock:
@@ -119,15 +119,13 @@ class Pooler:
             if kept:
                 study, roster = kept.study, kept.roster
             else:
-                study = studies.stored(studies.get(session, run.study_id).text)
+                study = studies.stored(studies.get(session, found.study_id).text)
                 roster = transcript.roster(session, run_id)
             fed = kept.replay.rounds if kept else 0
             missed = transcript.pooled_sums(session, run_id, after=fed) if fed < number - 1 else []
-            payloads: Sequence[bytes] = (
-                session.connection().scalars(_ANSWERS, {"run": run_id}).all()
-            )
+            payloads = session.connection().scalars(_ANSWERS, {"run": run_id}).all()
 
-        if not kept and now() - run.changed_at > _LATE:
+        if not kept and now() - found.changed_at > _LATE:
             self._count_attempt(run_id)
         analysis = kept or _Analysis(study, roster, Replay(study, roster))
         for earlier in missed:
@@ -183,10 +181,10 @@ class Pooler:
         return size
 
 
-def _pool(payloads: Sequence[bytes], asked: Round | Result) -> Sums:
+def _pool(payloads: Sequence[bytes | None], asked: Round | Result) -> Sums:
     if not isinstance(asked, Round):
         raise FedvalError("The stored transcript has more rounds than the analysis asks for.")
-    return unmask(payloads, asked)
+    return unmask([payload or b"" for payload in payloads], asked)
 
 
 def _store_sums(session: Session, run: Run, roster: Roster, packed: bytes | None) -> None:

@@ -65,7 +65,9 @@ def _receive(session: Session, site: Caller, reply: Any) -> None:
             )
 
 
-def _store(session: Session, own: dict[str, Any], place: Row[Any], **values: Any) -> None:
+def _store(
+    session: Session, own: dict[str, Any], place: Row[*tuple[Any, ...]], **values: Any
+) -> None:
     connection = session.connection()
     connection.execute(_STORE, own | values | {"replied": place.round})
     connection.execute(_COUNT, {"run": own["run"], "pending": place.pending - 1})

@@ -198,7 +198,7 @@ def _summary(study: tables.Study, size: int, approved: int) -> dict[str, Any]:
     return {name: getattr(study, name) for name in fields} | counts
 
 
-def _members(study_id: str) -> Select[Any]:
+def _members(study_id: str) -> Select[Member, Site]:
     query = select(Member, Site).join(Site).where(Member.study_id == study_id)
     return query.order_by(Member.position)
 

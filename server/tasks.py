@@ -6,7 +6,18 @@ from collections.abc import Collection
 from functools import lru_cache
 from typing import NamedTuple
 
-from sqlalchemy import Executable, bindparam, false, literal, null, or_, select, true, union_all
+from sqlalchemy import (
+    Executable,
+    Integer,
+    bindparam,
+    false,
+    literal,
+    null,
+    or_,
+    select,
+    true,
+    union_all,
+)
 
 from fedval_core.protocol.messages import ChainHead, Ended, Question, Start, Task
 from server import audit, states, studies, transcript
@@ -30,7 +41,7 @@ class Agenda(NamedTuple):
 
 
 def _agenda_query() -> Executable:
-    site = bindparam("site")
+    site = bindparam("site", type_=Integer)
     owes = (Run.state == "joining") | (Run.state == "collecting")
     over = [Run.state == state for state in states.OVER]
     head = audit.HEAD.subquery()

@@ -59,7 +59,7 @@ def run_worker(
     sweep = partial(
         keep_sweeping,
         database,
-        partial(executor.submit, pooler.advance),
+        lambda run_id: executor.submit(pooler.advance, run_id),
         every=settings.sweep_seconds,
         rehearsal=rehearsal,
         alive_file=alive_file,

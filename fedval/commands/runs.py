@@ -131,7 +131,7 @@ def _follow(client: Client, first: RunStatus, out: Path | None) -> None:
     with Progress(
         *columns, console=console, transient=True, disable=not console.is_terminal
     ) as bar:
-        task = bar.add_task("", total=len(first.sites))
+        task = bar.add_task(cell(first.waiting_for), total=len(first.sites))
         for run, words in _statuses(client, first):
             replied = sum(not site.awaited for site in run.sites)
             bar.update(task, completed=replied, description=cell(words))

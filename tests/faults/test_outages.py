@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+import time
 from datetime import timedelta
 
 import pytest
@@ -125,9 +126,14 @@ def test_two_copies_of_one_agent(small, folder, tmp_path):
         small.kill("north again")
 
 
-def test_a_coordinator_with_no_room_at_all_says_so_and_goes_on_when_there_is(small):
-    run_id = paused_in_round_two(small)
+@pytest.mark.parametrize("lacking", ["a join", "an answer"])
+def test_a_coordinator_with_no_room_at_all_says_so_and_goes_on_when_there_is(small, lacking):
+    if lacking == "a join":
+        small.kill("west")
+    run_id = small.submit(small.study) if lacking == "a join" else paused_in_round_two(small)
     with small.no_room("server"):
         small.start("west")
         until(lambda: "disk is full" in small.client.run(run_id).waiting_for)
+        time.sleep(0.5)
+        assert "disk is full" in small.client.run(run_id).waiting_for
     assert small.outcome(run_id) == small.undisturbed
