@@ -98,11 +98,10 @@ class Document:
         """Such as "Table 2" and "Figure 5"."""
         blocks = (block for section in self.sections for block in section.blocks)
         tables = [block for block in blocks if isinstance(block, Table)]
-        return {
-            block: f"{kind} {number}"
-            for kind, numbered in (("Table", tables), ("Figure", self.figures))
-            for number, block in enumerate(numbered, start=1)
-        }
+        labels: dict[Table | FigureSpec, str] = {}
+        labels |= {table: f"Table {i}" for i, table in enumerate(tables, start=1)}
+        labels |= {spec: f"Figure {i}" for i, spec in enumerate(self.figures, start=1)}
+        return labels
 
 
 def letters(place: int) -> str:

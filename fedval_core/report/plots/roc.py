@@ -95,8 +95,8 @@ def extension_figures(reading: Reading) -> list[FigureSpec]:
 
 def _paint(curves: list[tuple[Table, Style]], band: Table | None, label: str, axes: Axes) -> None:
     if band:
-        limits = (column(band, name) for name in ("false_positive_rate", "low", "high"))
-        canvas.band(axes, *limits, style=canvas.BAND)
+        rates, low, high = (column(band, name) for name in ("false_positive_rate", "low", "high"))
+        canvas.band(axes, rates, low, high, canvas.BAND)
     canvas.line(axes, [0, 1], [0, 1], canvas.REFERENCE)
     for curve, style in curves:
         points = column(curve, "false_positive_rate"), column(curve, "sensitivity")

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from fedval_core.report.display import blank, count, estimate_cell, sentences, statistic_cell
+from fedval_core.report.display import count, estimate_cell, sentences, statistic_cell, value_cell
 from fedval_core.report.document import Block, Row, row, tabulate
 from fedval_core.report.plots.survival import survival_figures
-from fedval_core.report.reading import Reading
+from fedval_core.report.reading import Reading, column
 
 
 def survival(reading: Reading) -> list[Block]:
@@ -16,8 +16,8 @@ def survival(reading: Reading) -> list[Block]:
     def groups(model: str) -> Iterator[Row]:
         for found in reading.estimates(model, "survival"):
             curve = reading.table("survival", model, found.term)
-            at_risk = [curve.rows()[day]["at_risk"] for day in (0, -1)] if curve else []
-            sizes = [*map(count, at_risk)] or [blank(found.note)] * 2
+            at_risk = column(curve, "at_risk")[[0, -1]] if curve else [None, None]
+            sizes = (value_cell(each, count, found.note) for each in at_risk)
             yield row(found.term, *sizes, estimate_cell(found))
 
     tests = [
