@@ -84,17 +84,18 @@ def many_runs(deployment, count):
     pages += [f"/studies/{study}", "/registry", "/audit"]
     times = []
     for page in itertools.cycle(pages):
-        times.append(1000 * fetch(page))
+        times.append((1000 * fetch(page), page))
         if not under_way():
             break
         time.sleep(PAUSE_SECONDS)
     seconds = time.perf_counter() - start
     right = sum(deployment.outcome(run_id) == alone for run_id in run_ids)
-    median, p95 = np.percentile(times, [50, 95])
+    median, p95 = np.percentile([each for each, _ in times], [50, 95])
+    longest, slowest = max(times)
     click.echo(f"  {count} runs of the demo study at once: {right} right, {seconds:.1f} s")
     click.echo(
         f"  {len(times)} pages meanwhile: median {median:.0f} ms, 95th percentile {p95:.0f} ms, "
-        f"slowest {max(times):.0f} ms"
+        f"slowest {longest:.0f} ms ({slowest})"
     )
     return alone["state"] == "done" and right == count
 

@@ -1,5 +1,7 @@
 """A running coordinator: the web server, the sweep, and pooling if there is no broker."""
 
+import gc
+import importlib
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +21,8 @@ from server.upgrades import ready_database
 
 # Each waiting agent holds a thread and a connection.
 MAX_THREADS = 2 * MAX_SITES
-POOLING_THREADS = 4
+# Two, so that one long analysis holds up no other run. More would only crowd out the pages.
+POOLING_THREADS = 2
 
 
 class _GrowingDispatcher(ThreadedTaskDispatcher):
@@ -77,6 +80,13 @@ class Server:
         threading.Thread(target=self._sweep, name="sweep", daemon=True).start()
         if self.database.dialect == "postgresql":
             threading.Thread(target=self.database.listen, name="listen", daemon=True).start()
+
+    def warm_up(self) -> None:
+        """Do now what would keep the first visitors waiting for seconds."""
+        importlib.import_module("fedval_core.report.html")
+        for name in self.app.jinja_env.list_templates():
+            self.app.jinja_env.get_template(name)
+        gc.freeze()  # or each full collection goes through every imported module
 
     def stop(self) -> None:
         """Answer the waiting requests, let those under way finish, and close."""

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from sqlalchemy import Select, func, select
+from sqlalchemy import bindparam, func, select
 from sqlalchemy.orm import Session
 
 from fedval_core.errors import StudyError
@@ -19,6 +19,14 @@ from server.tables import Member, Run, Site, StudyVersion, now
 from server.tokens import is_id, new_id
 
 REFUSALS = {"declined": "declined the study", "withdrawn": "withdrew its approval"}
+
+# Plain rows from a statement built once: a page of runs reads a roster for each.
+_MEMBERS = (
+    select(Member.__table__, Site.name, Site.state, Site.last_seen_at)
+    .add_columns(Site.identity_key.label("present_key"))
+    .where(Member.site_id == Site.id, Member.study_id == bindparam("study"))
+    .order_by(Member.position)
+)
 
 
 def read(
@@ -101,8 +109,8 @@ def create(
 
 def offer(session: Session, study_id: str) -> Offer:
     study = get(session, study_id)
-    roster = session.execute(_members(study_id))
-    peers = tuple(Peer(name=site.name, identity_key=member.identity_key) for member, site in roster)
+    roster = _members(session, study_id)
+    peers = tuple(Peer(name=member.name, identity_key=member.identity_key) for member in roster)
     return Offer(study=study.id, text=study.text, roster=peers, requested_by=study.created_by)
 
 
@@ -137,13 +145,13 @@ def is_approved(session: Session, study_id: str) -> bool:
 
 def obstacle(session: Session, study_id: str) -> str:
     """Why a study cannot be run, or nothing."""
-    for member, site in session.execute(_members(study_id)):
-        if site.state != "enrolled":
-            return f"{site.name} has been revoked."
-        if site.identity_key != member.identity_key:
-            return f"{site.name} has a new key since the study was offered. Offer the study again."
-        if member.decision in REFUSALS:
-            return _refusal(site.name, member)
+    for row in _members(session, study_id):
+        if row.state != "enrolled":
+            return f"{row.name} has been revoked."
+        if row.present_key != row.identity_key:
+            return f"{row.name} has a new key since the study was offered. Offer the study again."
+        if row.decision in REFUSALS:
+            return _refusal(row.name, row)
     return ""
 
 
@@ -158,16 +166,16 @@ def members(session: Session, study_id: str) -> list[MemberStatus]:
     """The roster, in order."""
     return [
         MemberStatus(
-            site=site.name,
-            fingerprint=fingerprint(member.identity_key),
-            decision=member.decision,
-            reason=member.reason,
-            standing_rule=member.standing_rule,
-            decided_at=member.decided_at,
-            online=sites.is_online(site.state, site.last_seen_at),
-            last_seen_at=site.last_seen_at,
+            site=row.name,
+            fingerprint=fingerprint(row.identity_key),
+            decision=row.decision,
+            reason=row.reason,
+            standing_rule=row.standing_rule,
+            decided_at=row.decided_at,
+            online=sites.is_online(row.state, row.last_seen_at),
+            last_seen_at=row.last_seen_at,
         )
-        for member, site in session.execute(_members(study_id))
+        for row in _members(session, study_id)
     ]
 
 
@@ -198,9 +206,9 @@ def _summary(study: tables.Study, size: int, approved: int) -> dict[str, Any]:
     return {name: getattr(study, name) for name in fields} | counts
 
 
-def _members(study_id: str) -> Select[Member, Site]:
-    query = select(Member, Site).join(Site).where(Member.study_id == study_id)
-    return query.order_by(Member.position)
+def _members(session: Session, study_id: str) -> Sequence[Any]:
+    session.flush()
+    return session.connection().execute(_MEMBERS, {"study": study_id}).all()
 
 
 def _roster(session: Session, names: Sequence[str], rehearsal: str) -> list[Site]:

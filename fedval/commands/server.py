@@ -22,6 +22,7 @@ def start(host: str | None, port: int | None) -> None:
     """Serve agents, the API and the pages until interrupted."""
     import logging
     import signal
+    import sys
     import threading
 
     from server import logs
@@ -30,6 +31,9 @@ def start(host: str | None, port: int | None) -> None:
 
     settings = load_settings(host=host, port=port)
     logs.configure(settings.log_format)
+    # A request gives up the interpreter at each query, and by default waits 5 ms to get it back
+    # from an analysis or a drawing.
+    sys.setswitchinterval(0.0005)
     wake = None
     if settings.broker_url:
         from worker.celery_app import Publisher
@@ -45,6 +49,7 @@ def start(host: str | None, port: int | None) -> None:
             "pooling": "workers" if wake else "here",
         }
         logging.getLogger("fedval.server").info("The coordinator is listening", extra=facts)
+        server.warm_up()
         while True:
             threading.Event().wait(1)  # Windows cannot interrupt an endless wait
     except KeyboardInterrupt:

@@ -20,6 +20,7 @@ from pathlib import Path
 PRELOAD = (
     "fedval.cli", "fedval.commands.agent", "pandas", "server.pooling", "server.serving",
     "site_agent.agent", "site_agent.data.load", "worker.process", "psycopg",
+    "fedval_core.report.html",
 )  # fmt: skip
 
 
