@@ -248,6 +248,10 @@ class Headline(Schema):
     oe_ratio_low: float | None
     oe_ratio_high: float | None
 
+    @property
+    def modified(self) -> bool:
+        return self.title.endswith(" (modified)")
+
     def estimate(self, measure: str) -> Estimate:
         limits = {end: getattr(self, f"{measure}_{end}", None) for end in ("low", "high")}
         named = {"model": self.model, "subset": "all", "measure": measure}

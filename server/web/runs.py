@@ -12,8 +12,7 @@ from server.web.gate import Section, go
 
 section = Section("runs")
 
-# The summary shows these, as far as the run has them.
-_MAIN_FIGURES = ("calibration", "roc")
+_SUMMARY_FIGURES = 6  # the report has them all
 
 
 @section.get("/runs", "read")
@@ -36,16 +35,10 @@ def show(run_id: str) -> Page:
     with database().read() as db:
         versions = registry.list_versions(db, VersionQuery(run=run_id, limit=1000))[::-1]
     figures = downloads.shelf().figures(run_id)
-    return render_template(
-        "result.html",
-        run=run,
-        result=downloads.shelf().result(run_id),
-        versions=versions,
-        figures=[
-            spec for start in _MAIN_FIGURES for name, spec in figures.items()
-            if name in (start, f"{start}_1")
-        ],
-    )  # fmt: skip
+    main = [spec for name, spec in figures.items() if name.startswith("calibration-")]
+    main = main[:_SUMMARY_FIGURES] + [figures[name] for name in ("roc", "roc--1") if name in figures]
+    result = downloads.shelf().result(run_id)
+    return render_template("result.html", run=run, result=result, versions=versions, figures=main)
 
 
 @section.get("/runs/<run_id>/report", "read")

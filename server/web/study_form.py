@@ -100,7 +100,7 @@ def study_text(form: Form, offered: list[Choice]) -> str:
 
 
 def placed(message: str) -> FieldError:
-    place, _, fault = message.partition(": ")
+    place, _, fault = message.replace("[variables]", "Other variables").partition(": ")
     for pattern, field in _PLACES.items():
         if re.match(pattern, place):
             # The name of the variable, model or subgroup says which of several is meant.

@@ -54,7 +54,6 @@ METHODS = {
     "development": "Fitted risks",
 }
 _ACTIONS = {
-    "run.pooled": "Round pooled",
     "study.created": "Study offered",
     "study.reviewing": "Study under review",
     "study.withdrawn": "Approval withdrawn",
@@ -91,7 +90,10 @@ def method(version: VersionSummary) -> str:
     return METHODS[version.method] + (f" with {version.term}" if version.term else "")
 
 
-def action(name: str) -> str:
+def action(event: Event) -> str:
+    name = event.action
+    if name == "run.pooled":
+        return f"Round {dict(details(event)).get('round')} pooled"
     return _ACTIONS.get(name) or name.replace(".", " ").replace("_", " ").capitalize()
 
 
