@@ -52,9 +52,11 @@ def coefficient(value: float) -> str:
 
 def percent(share: float) -> str:
     """Never shows none or all for a share that is not."""
-    if 0 < share < 0.0005:
-        return "<0.1%"
-    return ">99.9%" if 0.9995 <= share < 1 else f"{number(100 * share, 1)}%"
+    share = round(share, 12)  # a limit of 0 or 1 can be stored with rounding error
+    if 0 < share < 0.00005:
+        return "<0.01%"
+    digits = 2 if 0 < share < 0.00995 else 1
+    return ">99.9%" if 0.9995 <= share < 1 else f"{number(100 * share, digits)}%"
 
 
 def threshold(risk: float) -> str:
@@ -80,6 +82,7 @@ _FORMATS: dict[str, Format] = {
         (partial(number, digits=1), "avoided_per_100"),
         (partial(number, digits=2), "oe_ratio citl slope standardised_net_benefit own_intercept"),
         (partial(number, digits=4), "net_benefit net_benefit_gain"),
+        (lambda value: number(value, 4 if abs(value) < 0.02 else 3), "brier extension_brier"),
         (coefficient, "refit extension extension_with_slope"),
     )
     for measure in measures.split()

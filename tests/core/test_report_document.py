@@ -1,5 +1,7 @@
 """What the report says, checked against the patients' rows where they can tell."""
 
+import re
+
 import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score
@@ -10,6 +12,8 @@ from fedval_core.report.compose import compose
 from fedval_core.report.document import Table, letters
 from fedval_core.report.html import render_report
 from fedval_core.results import Estimate
+from tests.support import awkward as sparse
+from tests.support import cohorts
 from tests.support.report_results import (
     awkward,
     blocks,
@@ -45,9 +49,10 @@ def altered(result, measure, **fields):
         (display.number, -1.005001, "−1.01"),
         (display.number, 3e30, "3.00e+30"),
         (display.count, 40830.0, "40,830"),
-        (display.percent, 0.0002, "<0.1%"),
+        (display.percent, 0.00002, "<0.01%"),
+        (display.percent, 0.0044, "0.44%"),
         (display.percent, 0.9998, ">99.9%"),
-        (display.percent, 0, "0.0%"),
+        (display.percent, 1e-17, "0.0%"),
         (display.p_value, 0.0499, "<0.05"),
         (display.p_value, 0.0004, "<0.001"),
         (display.threshold, 0.07, "7%"),
@@ -94,6 +99,19 @@ def test_tables_agree_with_the_pooled_rows():
     assert f"overestimated by bands: {100 * died.sum() / expected:.0f} events" in summary
     # Every risk is over the threshold, so the model is the same as treating everyone.
     assert "No model was clearly better" in summary
+
+
+def test_a_score_with_many_values_is_listed_in_bands():
+    frames = hospitals(1500, sites=1)
+    (rows,) = frames.values()
+    document = compose(run('outcome = "died"\nmodels.m.points = { age = 1 }', frames))
+    lines = table(document, "Characteristics").rows
+    bands = [row.cells for row in lines if row.cells[0].text.startswith("score ")]
+    assert len(bands) == 7
+    for name, everyone, _, with_event in bands:
+        inside = rows[rows.age.between(*map(float, name.text.removeprefix("score ").split(" to ")))]
+        assert everyone.text.startswith(f"{len(inside)} (")
+        assert with_event.text.startswith(f"{inside.died.sum():.0f} (")
 
 
 def test_the_summary_tells_risks_that_are_too_low():
@@ -219,3 +237,12 @@ def test_a_study_with_next_to_nothing_gives_reasons_and_no_verdict(change, min_g
     assert "too few to judge any model" in summary
     assert "estimated by" not in summary and "favour" not in summary
     assert reason in render_report(result)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("seed", range(8))
+def test_any_result_can_be_reported(seed):
+    page = render_report(cohorts.run(*sparse.awkward(seed), min_group=(1, 5)[seed % 2]))
+    text = re.sub("<[^>]*>", " ", page)
+    assert "Performance of the models" in text
+    assert not re.search(r"\b(nan|inf|None)\b(?!\.)", text)

@@ -11,8 +11,10 @@ from fedval_core.report.document import FigureSpec
 from fedval_core.report.plots import canvas
 from fedval_core.report.plots.canvas import Panel, Scale, Style, risk_scale
 from fedval_core.report.reading import Reading, column
+from fedval_core.report.score_bands import score_bands
 from fedval_core.results import Table
 
+_MOST_SCORES = 25
 _INNER_BAND: Style = {"facecolor": "#8fb9ca"}
 _BARS: Style = {"facecolor": "#9aa5af"}
 _RECALIBRATED: Style = {**canvas.SECOND, "marker": "s", "markersize": 2, "linewidth": 0.9}
@@ -27,9 +29,9 @@ _BELT = (
 def score_figures(reading: Reading) -> list[FigureSpec]:
     panels, key = [], {"Observed, with 95% interval": canvas.DOTS}
     for model in reading.models:
-        if table := reading.table("scores", model):
+        if table := _scores(reading, model):
             scores = [str(each).replace(" to ", "–") for each in table.columns["score"]]
-            widest = max(map(len, scores[:-1] or scores)) + 2
+            widest = sorted(map(len, scores))[len(scores) * 3 // 4] + 2
             ticks = range(0, len(scores), math.ceil(len(scores) * widest / 26))
             x = Scale("Score", -0.6, len(scores) - 0.4, partial(_score_at, scores), ticks)
             y = risk_scale("Risk", _highest(table, "high", "predicted", "recalibrated"))
@@ -38,9 +40,12 @@ def score_figures(reading: Reading) -> list[FigureSpec]:
                 key["Predicted"] = canvas.MAIN
             if _highest(table, "recalibrated"):
                 key["Recalibrated (apparent)"] = _RECALIBRATED
+    stored = reading.result.tables_of("scores")
+    banded = any(len(each.columns["score"]) > _MOST_SCORES for each in stored)
     caption = sentences(
         "The share of patients with the event at each score, with Wilson intervals, beside the "
         "risk that the score's table gives, if it has one",
+        f"Scores with over {_MOST_SCORES} values are in bands of about equal size" * banded,
         reading.observed_note,
     )
     title = "Observed risk by score"
@@ -49,7 +54,7 @@ def score_figures(reading: Reading) -> list[FigureSpec]:
 
 def calibration_figure(reading: Reading, model: str) -> list[FigureSpec]:
     tenths, spline = reading.table("groups", model, "tenth"), reading.table("spline", model)
-    points = tenths or reading.table("scores", model)
+    points = tenths or _scores(reading, model)
     if not points or not _highest(points, "predicted"):
         return []
     key = {f"Observed by {'tenth of risk' if tenths else 'score'}": canvas.DOTS}
@@ -110,6 +115,11 @@ def _belt_panels(reading: Reading, model: str, titles: dict[str, str]) -> list[P
     return panels
 
 
+def _scores(reading: Reading, model: str) -> Table | None:
+    found = reading.table("scores", model)
+    return found and score_bands(found, _MOST_SCORES)
+
+
 def _score_at(scores: list[str], place: float) -> str:
     return scores[int(place)]
 
@@ -125,8 +135,7 @@ def _risk_scales(top: float) -> tuple[Scale, Scale]:
 def _observed(axes: Axes, x: np.ndarray, table: Table) -> None:
     limits = canvas.strokes(column(table, "low"), column(table, "high"))
     canvas.line(axes, canvas.strokes(x, x), limits, canvas.WHISKER, clip_on=False)
-    size = 3 if len(x) <= 30 else 1.5
-    canvas.line(axes, x, column(table, "observed"), canvas.DOTS, clip_on=False, markersize=size)
+    canvas.line(axes, x, column(table, "observed"), canvas.DOTS, clip_on=False)
 
 
 def _paint_scores(table: Table, axes: Axes) -> None:

@@ -21,7 +21,7 @@ def decision_figure(reading: Reading, model: str) -> list[FigureSpec]:
     if not given or not events or not patients:
         return []
     rate, updated = events / patients, reading.table("decision", model, "recalibrated")
-    x = canvas.risk_scale("Threshold", max([2.5 * rate, 0.1, *reading.study.thresholds]))
+    x = canvas.risk_scale("Threshold", max([2.5 * rate, 0.05, *reading.study.thresholds]))
     drawn = column(given, "threshold") <= x.high
     avoided = np.nan_to_num([column(each, "avoided_per_100") for each in (given, updated) if each])
     most = max(1.05 * avoided[:, drawn].max(), 5)

@@ -1,6 +1,5 @@
 """Who was analysed: the flow, missing values, characteristics and case mix."""
 
-import math
 from collections.abc import Iterator
 from functools import partial
 
@@ -18,6 +17,7 @@ from fedval_core.report.display import (
 from fedval_core.report.document import Block, Cell, Paragraph, Row, row, tabulate
 from fedval_core.report.plots.flow import flow_figure
 from fedval_core.report.reading import Reading
+from fedval_core.report.score_bands import score_bands
 
 _COLUMNS = ("all", "no_event", "event")
 _MOST_BANDS = 7
@@ -123,17 +123,12 @@ def _characteristic(line: dict, column: str) -> Cell:
 
 def _bands(reading: Reading, model: str) -> list[tuple[str, tuple[float, float, float]]]:
     """The model's risk groups or else runs of its scores, each with counts for the columns."""
-    named = [(line["group"], [line]) for line in reading.lines("groups", model, "risk_group")]
-    if not named and (scores := reading.lines("scores", model)):
-        step = math.ceil(len(scores) / _MOST_BANDS)
-        for run in (scores[start : start + step] for start in range(0, len(scores), step)):
-            ends = run[0]["score"].split(" to ")[0], run[-1]["score"].split(" to ")[-1]
-            named.append((f"score {' to '.join(dict.fromkeys(ends))}", run))
-    bands = []
-    for name, run in named:
-        patients, events = (sum(line[key] for line in run) for key in ("n", "events"))
-        bands.append((name, (patients, patients - events, events)))
-    return bands
+    named = [(line["group"], line) for line in reading.lines("groups", model, "risk_group")]
+    if not named and (scores := reading.table("scores", model)):
+        named = [
+            (f"score {line['score']}", line) for line in score_bands(scores, _MOST_BANDS).rows()
+        ]
+    return [(name, (line["n"], line["n"] - line["events"], line["events"])) for name, line in named]
 
 
 def _case_mix(reading: Reading) -> list[Block]:

@@ -166,7 +166,7 @@ def heterogeneity(reading: Reading) -> str:
         * reading.has("tau2", "meta"),
         "Prediction intervals describe a new site" * reading.has("prediction_interval"),
         "Each site's need for its own intercept was tested against the pooled recalibration, with "
-        "Holm's adjustment" * reading.has("own_intercept"),
+        "the Holm-Šidák adjustment" * reading.has("own_intercept"),
     )
 
 

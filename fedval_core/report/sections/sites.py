@@ -75,7 +75,7 @@ def _own_intercepts(reading: Reading) -> list[Block]:
             yield row(line["site"], line["text"], p_cell(found))
 
     legend = sentences(
-        "Each site against the recalibration of all sites together; p is Holm-adjusted",
+        "Each site against the recalibration of all sites together; p is adjusted by Holm-Šidák",
         reading.pooled_note,
     )
     title, header = "Do we need our own intercept?", ["Site", "Answer", "p"]

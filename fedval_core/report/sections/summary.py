@@ -184,13 +184,13 @@ def _decisions(reading: Reading) -> str:
         text = "No model was clearly better than treating everyone or no one at the thresholds of"
         return f"{text} {listed([*map(threshold, reading.study.thresholds)])}." * bool(helping)
     parts = [
-        f"That held for {reading.named(models)} at "
+        f"for {reading.named(models)} at "
         + (listed([*map(threshold, helps)]) or "none of those tried")
         for helps, models in sorted(helping.items(), key=lambda each: -len(each[0]))
     ]
     return sentences(
         "To help at a risk threshold, a model must clearly beat treating everyone and no one",
-        *parts[:5],
+        f"That held {'; '.join(parts[:5])}",
         "The other models are under Decision curves" * (len(parts) > 5),
     )
 
