@@ -84,7 +84,7 @@ def characteristic(federation: Federation, name: str) -> Analysis[list[Line]]:
         if counted[np.unique(homes)].sum() != known[:-1][of_band == band].sum():
             counts[1:, band] = np.nan
     shares = counts / histograms[:, :-1].sum(axis=1, keepdims=True)
-    levels = _band_labels(variable.bands) if grid else variable.levels or ("no", "yes")
+    levels = _band_labels(variable.bands, grid) if grid else variable.levels or ("no", "yes")
     rows = [
         Line(name, level, "count", counts[:, i].round(), share=shares[:, i])
         for i, level in enumerate(levels)
@@ -133,6 +133,11 @@ def _median(name: str, grid: Grid, histograms: Array, min_group: int) -> Line:
     return Line(name, "", "median", *values.T)
 
 
-def _band_labels(bands: tuple[float, ...]) -> list[str]:
-    between = [f"{low:g} to under {high:g}" for low, high in pairwise(bands)]
-    return [f"under {bands[0]:g}", *between, f"{bands[-1]:g} or more"]
+def _band_labels(bands: tuple[float, ...], grid: Grid) -> list[str]:
+    def between(low: float, high: float) -> str:
+        if not (grid.exact and grid.key.step == 1):
+            return f"{low:g} to under {high:g}"
+        return f"{low:g} to {high - 1:g}" if high - low > 1 else f"{low:g}"
+
+    middle = [between(low, high) for low, high in pairwise(bands)]
+    return [f"under {bands[0]:g}", *middle, f"{bands[-1]:g} or more"]

@@ -203,7 +203,8 @@ def implied_variables(file: ModelFile, *, place: str) -> dict[str, Variable]:
     variables = declare(file.variables, place=f"{place}.variables".lstrip("."))
     name = (file.predicted or "").strip()
     if name.isidentifier() and name not in STANDARD:
-        variables.setdefault(name, Variable(min=0, max=1, risk=True))
+        implied = {name: {"min": 0, "max": 1, "risk": True}}
+        return declare(implied, place=f"{place}.predicted".lstrip(".")) | variables
     return variables
 
 

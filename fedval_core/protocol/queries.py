@@ -115,7 +115,7 @@ class Basis(_Wire):
     degree: Annotated[int, Field(ge=0, le=4)] = 1
     centre: float = 0.0
     scale: Annotated[float, Field(gt=0)] = 1.0
-    knots: Annotated[tuple[float, ...], Field(max_length=5)] = ()
+    knots: Annotated[tuple[Annotated[float, Field(ge=-1e3, le=1e3)], ...], Field(max_length=5)] = ()
 
     @property
     def size(self) -> int:
@@ -370,6 +370,10 @@ class Round(_Wire):
             parsed = _ROUND.validate_json(text)
         except ValidationError:
             raise ProtocolError("The round is not one that this protocol knows.") from None
+        for query in parsed.queries.values():
+            keys = query.keys if isinstance(query, Count) else [getattr(query, "by", None)]
+            if any(key and key.merge and max(key.merge) >= key.slots for key in keys):
+                raise ProtocolError("The round sends patients to a slot that does not exist.")
         if sum(math.prod(query.shape) for query in parsed.queries.values()) > MAX_NUMBERS:
             raise ProtocolError(f"The round asks for more than {MAX_NUMBERS:,} numbers.")
         return parsed

@@ -1,6 +1,7 @@
 """Reads TOML files that people write, with errors that name the place and the fix."""
 
 import difflib
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
@@ -10,6 +11,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from fedval_core.errors import StudyError
 
 MAX_CHARACTERS = 1_000_000
+# tomllib's time grows with the square of a key's parts.
+_LONG_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){40}""")
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
@@ -47,8 +50,11 @@ S = TypeVar("S", bound=Section)
 def read_toml(text: str) -> dict[str, Any]:
     if len(text) > MAX_CHARACTERS:
         raise StudyError(f"The file has more than {MAX_CHARACTERS:,} characters.")
+    if _LONG_KEY.search(text):
+        raise StudyError("A key has 40 or more dots in it. Put it in quotes.")
     try:
-        return tomllib.loads(text)
+        # Encoding refuses half a surrogate pair, which no file or database could hold.
+        return tomllib.loads(text.encode().decode())
     except (ValueError, RecursionError) as error:
         raise StudyError(f"This is not valid TOML: {error}.") from None
 

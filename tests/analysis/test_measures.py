@@ -307,7 +307,7 @@ def test_table_1(min_group):
             within *= 5 if min_group > 1 and name != "all" else 1
             assert list(found) == approx(quartiles, abs=within * np.ptp(quartiles) + 1e-9)
         band = own.age.between(50, 65, "left")
-        found = table.loc[("age", "50 to under 65"), [name, f"{name}_share"]]
+        found = table.loc[("age", "50 to 64"), [name, f"{name}_share"]]
         assert list(found) == approx([band.sum(), band.sum() / own.age.count()])
         assert table.loc[("ward", "c"), name] == (own.ward == 2).sum()
         assert table.loc[("flag", "yes"), name] == own.flag.sum()

@@ -64,9 +64,8 @@ def _curves(federation: Federation, view: Scored, horizon: int) -> Findings:
     except NotEstimable as reason:
         findings.append(row(view, "logrank", blank(reason)))
     if lost or unknown:
-        text = (
-            f"{lost:.0f} patients were lost before day {horizon} and are censored in the survival "
-            f"curves; {unknown} have no known follow-up. The outcome itself is taken as given."
-        )
+        text = f"Censored before day {horizon}: {lost:.0f}."
+        text += f" Left out of the curves for want of follow-up: {unknown}." * bool(unknown)
+        text += " Censoring affects only the survival curves; the outcome is taken as given."
         findings.append(Note(topic="survival", model=view.model, text=text))
     return findings
