@@ -75,16 +75,6 @@ class Coordinator:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def add_administrator(self, name: str = "admin") -> tuple[str, str]:
-        """A new account's random password, and an API token for it."""
-        from server import accounts
-
-        password = secrets.token_urlsafe(15)
-        hashed = accounts.hash_password(password)
-        with self.database.write() as session:
-            accounts.add_user(session, name, "administrator", actor=ACTOR, password_hash=hashed)
-            return password, accounts.issue_token(session, name, actor=ACTOR)
-
     def add_visitor(self, name: str, role: str) -> Visitor:
         """A new account for the demo."""
         from server import accounts

@@ -41,11 +41,16 @@ def _serve(rehearsal: Rehearsal) -> None:
     rule = Rule(requested_by=("admin",), variables=variables, until=date.max)
     for home in rehearsal.homes.values():
         write_rules(home, {"demo": rule})
-    password, token = rehearsal.coordinator.add_administrator("admin")
+    roles = {"admin": "administrator", "approver": "approver", "auditor": "auditor"}
+    visitors = {user: rehearsal.coordinator.add_visitor(user, role) for user, role in roles.items()}
+    passwords = "".join(f"  {user:<10} {each.password}\n" for user, each in visitors.items())
     name, home = next(iter(rehearsal.homes.items()))
     click.echo(
-        f"\nThe coordinator is at {rehearsal.coordinator.url}\n"
-        f"  User       admin\n  Password   {password}\n  API token  {token}\n"
+        f"\nOpen this link to sign in as admin. It works once.\n  {visitors['admin'].link}\n"
+        "Propose an updated model, then sign in as approver to adopt it. The passwords are:\n"
+        f"{passwords}"
+        "For the command line, as admin:\n"
+        f"  export FEDVAL_URL={rehearsal.coordinator.url} FEDVAL_TOKEN={visitors['admin'].token}\n"
         "The hospitals approve admin's studies by a standing rule, unless one nearly repeats\n"
         f"another. To act as the steward of {name}:\n"
         f"  fedval agent status --home {home}\n"

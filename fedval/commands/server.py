@@ -97,13 +97,13 @@ def backup(file: Path) -> None:
 @click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 def restore(file: Path) -> None:
     """Fill a new, empty database from a backup. Runs that were under way in it are ended."""
-    from fedval.commands.users import _operator
+    from fedval.commands.users import operator
     from server.backup import restore
     from server.database import open_database
     from server.settings import load_settings
 
     with closing(open_database(load_settings())) as database:
-        ended = restore(file, database, actor=_operator())
+        ended = restore(file, database, actor=operator())
     click.echo(f"Restored {file}. Revoke again any site, user or token revoked since it was made.")
     for run_id in ended:
         click.echo(f"{run_id} was under way then, and has been ended.")

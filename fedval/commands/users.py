@@ -24,7 +24,7 @@ def _writing() -> Iterator["Session"]:
         yield session
 
 
-def _operator() -> str:
+def operator() -> str:
     return f"console:{getpass.getuser()}"
 
 
@@ -34,7 +34,7 @@ def _link(session: "Session", name: str) -> str:
 
     settings = load_settings()
     base_url = settings.public_url or f"http://127.0.0.1:{settings.port}"
-    link = accounts.issue_link(session, name, actor=_operator(), base_url=base_url)
+    link = accounts.issue_link(session, name, actor=operator(), base_url=base_url)
     until = cell(link.expires_at)
     return f"{name} chooses a password at this link. It works once, until {until}.\n{link.url}"
 
@@ -52,7 +52,7 @@ def add(name: str, role: str) -> None:
     from server import accounts
 
     with _writing() as session:
-        accounts.add_user(session, name, role, actor=_operator())
+        accounts.add_user(session, name, role, actor=operator())
         words = _link(session, name)
     click.echo(f"Added {name} as {role}.\n{words}")
 
@@ -75,7 +75,7 @@ def token(name: str, label: str, days: int) -> None:
     from server import accounts
 
     with _writing() as session:
-        issued = accounts.issue_token(session, name, actor=_operator(), label=label, days=days)
+        issued = accounts.issue_token(session, name, actor=operator(), label=label, days=days)
     click.echo(issued)
 
 
@@ -110,7 +110,7 @@ def change(name: str, role: str | None, disable: bool | None) -> None:
     if role is None and disable is None:
         raise click.UsageError("Give --role, --disable or --enable.")
     with _writing() as session:
-        user = accounts.change_user(session, name, actor=_operator(), role=role, disabled=disable)
+        user = accounts.change_user(session, name, actor=operator(), role=role, disabled=disable)
     click.echo(f"{user.name}: {user.role}, {'disabled' if user.disabled else 'enabled'}.")
 
 
@@ -122,7 +122,7 @@ def revoke(name: str, only: int | None) -> None:
     from server import accounts
 
     with _writing() as session:
-        revoked = accounts.revoke(session, name, actor=_operator(), only=only)
+        revoked = accounts.revoke(session, name, actor=operator(), only=only)
     if only is not None and not revoked:
         raise click.ClickException(f"{name} holds nothing with the id {only}.")
     click.echo(f"Revoked {revoked}.")
