@@ -1,5 +1,6 @@
 """The `fedval` command. Subcommands load on use, so that `--help` is quick."""
 
+import gc
 import importlib
 import os
 from typing import Any
@@ -61,3 +62,5 @@ def main() -> None:
     """Validate and recalibrate clinical risk models across hospitals, without pooling rows."""
     # The matrices are small and the processes many, so BLAS threads only get in each other's way.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Imports and analyses make many small objects that live on: frequent collections find little.
+    gc.set_threshold(50_000)

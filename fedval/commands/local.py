@@ -1,5 +1,6 @@
 """`fedval local`."""
 
+import gc
 from pathlib import Path
 
 import click
@@ -22,6 +23,7 @@ def command(study: Path, sites: tuple[str, ...], out: Path, min_group: int) -> N
 
     from fedval.local import validate
 
+    gc.freeze()  # or a collection in mid-run would walk every module just imported
     result, seconds = validate(plan, data, min_group=min_group)
     write_outputs(result, out, run={"seconds": seconds})
     print_summary(result)

@@ -165,7 +165,9 @@ def _fit(view: Scored, basis: Basis) -> Analysis[Fit]:
     query, columns = regression(view, basis), design(view.points, basis)
     if view.from_table:
         events = yield from _overlapping_events(view, basis)
-        return Fit(query, maximise(columns, view.points, view.weights, events[view.point_cells]))
+        events = events[view.point_cells]
+        best = maximise(columns, view.points, view.weights, (columns @ events)[None])
+        return Fit(query, replace(best, log_likelihood=best.log_likelihood + events @ view.points))
     first: dict[str, Analysis] = {
         "table": _overlapping_events(view, basis),
         "zero": at_zero(view, basis),
@@ -178,7 +180,7 @@ def _fit(view: Scored, basis: Basis) -> Analysis[Fit]:
 
     zeros = np.zeros((view.sets, basis.size))
     event_sums = found["zero"].gradient - binned(zeros[:1]).gradient
-    guess = maximise(columns, view.points, view.weights, 0.0, event_sums=event_sums)
+    guess = maximise(columns, view.points, view.weights, event_sums)
     if guess.converged and _SMALL_STEP < np.abs(guess.coefficients).max() < MAX_COEFFICIENT:
         fitted = yield from fit_from(query, guess.coefficients, small_step=_SMALL_STEP)
     else:

@@ -46,6 +46,8 @@ def risk_groups(federation: Federation, view: Scored) -> Analysis[Groups]:
         inexact = bool(
             np.any(of_bin != of_cell[np.searchsorted(view.key.cuts or (), filled, "right")])
         )
+    if not model.groups and np.ptp(of_cell) == 0:
+        names, of_cell = ["everyone"], of_cell * 0
     first = np.flatnonzero(np.diff(of_cell, prepend=-1))
     key, of_slot = view.joined(first), of_cell[first]
     groups = Groups(names, of_cell, (key,), np.add.reduceat(view.sizes, first), of_slot, inexact)

@@ -293,9 +293,7 @@ def _guessed(view: Scored) -> Analysis[Array]:
     if math.isclose(events, 0, abs_tol=1e-6) or math.isclose(events, view.patients):
         return view.sizes * round(events / view.patients)
     rates = logit((table + 0.05) / (parent.sizes + 0.1))
-    shift = maximise(
-        np.ones((1, len(rates))), rates, view.sizes, 0, event_sums=np.array([[events]])
-    )
+    shift = maximise(np.ones((1, len(rates))), rates, view.sizes, np.array([[events]]))
     return view.sizes * expit(rates + shift.coefficients[0, 0])
 
 

@@ -11,4 +11,4 @@ def wilson(count: ArrayLike, total: ArrayLike) -> tuple[Array, Array, Array]:
     """The proportion and its 95% limits; NaN where the total is 0."""
     counts, totals = np.atleast_1d(count), np.where(np.atleast_1d(total) > 0, total, np.nan)
     low, high = proportion_confint(counts, totals, method="wilson")
-    return counts / totals, np.asarray(low), np.asarray(high)
+    return counts / totals, np.where(counts == 0, 0 * totals, low), np.asarray(high)

@@ -113,41 +113,40 @@ def newton(
         best, height, information = beta, here.value, here.information
         information = information + ridge * (1 + information.max())
         step = np.linalg.solve(information, here.gradient[..., None])[..., 0]
-        gain, longest = (step * here.gradient).sum(axis=1), np.abs(step).max(axis=1, keepdims=True)
-        if gain.max() < decrement or longest.max() < small_step:
+        gain = np.vecdot(step, here.gradient)
+        most_gain, longest = gain.max(), np.abs(step).max()
+        if most_gain < decrement or longest < small_step:
             variances = np.diagonal(np.linalg.inv(information), axis1=1, axis2=2)
             finite = bool(np.all((variances > 0) & (variances < _DIVERGED_SE**2)))
             return Maximum(beta + step, height + gain / 2, information, finite, beta)
         # Near a finite optimum the gain collapses; under separation it falls only by a factor e.
-        if iteration >= iterations and gain.max() > previous_gain / 5:
+        if iteration >= iterations and most_gain > previous_gain / 5:
             break
-        previous_gain = gain.max()
+        previous_gain = most_gain
         # Far from the optimum a full step can land where the likelihood is flat.
-        reach = 4 + np.abs(beta).max(axis=1, keepdims=True)
-        beta = beta + step * reach / np.maximum(longest, reach)
+        if longest > 4:
+            reach = 4 + np.abs(beta).max(axis=1, keepdims=True)
+            step *= reach / np.maximum(np.abs(step).max(axis=1, keepdims=True), reach)
+        beta = beta + step
     return Maximum(best, height, information, False, best)
 
 
-def maximise(
-    columns: Array,
-    offset: Array | float,
-    patients: Array,
-    events: Array | float,
-    *,
-    event_sums: Array | None = None,
-) -> Maximum:
-    """Fit weighted points that are at hand.
+def maximise(columns: Array, offset: Array, patients: Array, event_sums: Array) -> Maximum:
+    """Fit weighted points that are at hand, for each row of `event_sums`.
 
-    Outcomes enter the likelihood only through the sums of y times each column, so `event_sums`
-    (one row for each set) may stand in for `events`.
+    Outcomes enter the likelihood only through the sums of y times each column, and through that of
+    y times the offset, which is a constant and is left out of the log-likelihood.
     """
-    linear = np.zeros((1, len(columns))) if event_sums is None else event_sums
-    steps = newton(np.zeros_like(linear), iterations=80)
+    across = columns.T
+    weighted, square = across * patients[:, None], (-1, len(columns), len(columns))
+    products = (weighted[:, :, None] * across[:, None, :]).reshape(len(across), -1)
+    steps = newton(np.zeros_like(event_sums), iterations=80, small_step=1e-7)
     beta = next(steps)
     try:
         while True:
-            value, gradient, information = likelihood(columns, offset, patients, events, beta)
-            value = value + (linear * beta).sum(axis=1)
-            beta = steps.send(Likelihood(value, gradient + linear, information))
+            softplus, risk, variance = logistic_parts(offset + beta @ columns)
+            value = np.vecdot(event_sums, beta) - softplus @ patients
+            information = (variance @ products).reshape(square)
+            beta = steps.send(Likelihood(value, event_sums - risk @ weighted, information))
     except StopIteration as stop:
         return stop.value

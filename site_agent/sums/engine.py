@@ -159,6 +159,8 @@ class Engine:
                 size, total = self.sums(Moments(population, (column,)), context)[0, 0]
                 mean = total / size if size else 0.0
                 return np.array([1, 1 / size, mean, mean**2]) if size else np.zeros(4)
+            case Count(population, (), _, False):
+                return np.array([np.count_nonzero(self.members(population, context))], dtype=float)
             case Count():
                 columns = [key.column for key in query.keys]
             case Moments():
@@ -191,7 +193,8 @@ def _add(query: Count | Moments | Logistic, frame: Frame) -> Array:
 def _count(query: Count, frame: Frame) -> Array:
     slots, size = np.zeros((1, 1), np.intp), 1
     for key in query.keys:
-        slots, size = slots * key.slots + frame.slots(key), size * key.slots
+        slots = frame.slots(key) if size == 1 else slots * key.slots + frame.slots(key)
+        size *= key.slots
     if query.per_set or max(len(slots), len(frame.weights)) == 1:
         return weighted_by_slot(slots, frame.weights, size)
     slots, weights = np.broadcast_arrays(slots, frame.weights)
@@ -232,8 +235,7 @@ def _logistic(query: Logistic, frame: Frame) -> Array:
     if query.terms:
         terms = [frame.term(each) for each in query.terms]
         columns = np.stack(np.broadcast_arrays(*columns.swapaxes(0, 1), *terms), axis=1)
-    beta = np.array(query.coefficients)
     # Complete patients give the same sums in every set while the sets' coefficients agree.
-    beta = beta[:1] if np.all(beta == beta[0]) else beta
+    beta = np.array(query.coefficients[: 1 if len(set(query.coefficients)) == 1 else None])
     events = frame.weights * frame.column(query.outcome)
     return likelihood(columns, x if query.offset else 0.0, frame.weights, events, beta).packed()

@@ -1,7 +1,9 @@
 """Patients collapsed to distinct combinations of values, and queries' columns evaluated on them."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,6 +16,7 @@ from site_agent.sums.patients import Coded
 
 # Numbers in one column of a frame. Blocks this size stay in the processor's cache.
 _BLOCK = 2**15
+_SMALL = 2**12
 
 
 @dataclass(frozen=True)
@@ -23,12 +26,28 @@ class Frame:
     weights: Array
     columns: dict[str, Coded]
     bins: RiskBins
+    # Only a small frame keeps what it has worked out, since queries repeat but memory is limited.
+    kept: dict[Column | Key, Array] | None
 
     def column(self, column: Column) -> Array:
+        return self._once(column, self._column)
+
+    def slots(self, key: Key) -> Array:
+        return self._once(key, self._slots)
+
+    def _once(self, what: Any, work_out: Callable[[Any], Array]) -> Array:
+        if self.kept is None:
+            return work_out(what)
+        found = self.kept.get(what)
+        if found is None:
+            found = self.kept[what] = work_out(what)
+        return found
+
+    def _column(self, column: Column) -> Array:
         match column:
             case str():
                 codes, values = self.columns[column]
-                return values[codes]
+                return values.take(codes)
             case Linear(intercept, parts, weights):
                 total = np.full((1, self.weights.shape[1]), intercept)
                 for part, weight in zip(parts, weights, strict=True):
@@ -59,7 +78,7 @@ class Frame:
     def term(self, term: Term) -> Array:
         return (self.column(term.column) - term.mean) / term.scale
 
-    def slots(self, key: Key) -> Array:
+    def _slots(self, key: Key) -> Array:
         values = self.column(key.column)
         gaps = np.isnan(values)
         # The nudge keeps a value that is a bin's start, such as 0.3, in that bin.
@@ -77,15 +96,16 @@ class Frame:
 
 def frames(columns: dict[str, Coded], members: Array, bins: RiskBins) -> Iterator[Frame]:
     """The members' values in these columns, as few weighted points as is worth the trouble."""
-    rows = slice(None) if members.all() else np.flatnonzero(members)
+    rows = None if members.all() else np.flatnonzero(members)
     size = int(np.count_nonzero(members))
     # A model's score, risk and logit share their codes.
     distinct = {id(each.codes): each for each in columns.values()}
-    codes = [each.codes[:, rows] for each in distinct.values()]
+    codes = [
+        each.codes if rows is None else each.codes.take(rows, axis=1) for each in distinct.values()
+    ]
     sets = max((len(each) for each in codes), default=1)
-    weights = np.broadcast_to(1.0, (1, size))
-    if collapsed := _collapse(codes, [len(each.values) for each in distinct.values()], sets, size):
-        weights, codes = collapsed
+    collapsed = _collapse(codes, [len(each.values) for each in distinct.values()], sets, size)
+    weights, codes = collapsed or (np.broadcast_to(1.0, (1, size)), codes)
     by_id, block = dict(zip(distinct, codes, strict=True)), max(_BLOCK // sets, 1)
     for start in range(0, weights.shape[1], block):
         part = slice(start, start + block)
@@ -93,7 +113,9 @@ def frames(columns: dict[str, Coded], members: Array, bins: RiskBins) -> Iterato
             name: Coded(by_id[id(each.codes)][:, part], each.values)
             for name, each in columns.items()
         }
-        yield Frame(weights[:, part], values, bins)
+        yield Frame(
+            weights[:, part], values, bins, {} if sets * weights.shape[1] <= _SMALL else None
+        )
 
 
 def _collapse(
@@ -102,12 +124,14 @@ def _collapse(
     """Weights and codes of the distinct combinations, unless most patients have their own."""
     if max(sizes, default=0) > 0.5 * patients + 1 or not patients:
         return None
-    combined, span = np.zeros((1, patients), np.int64), 1
+    span = math.prod(sizes)
+    if span >= 2**62:
+        return None
+    combined = np.zeros((sets, patients), np.int64)
     for column, size in zip(codes, sizes, strict=True):
-        if span * size >= 2**62:
-            return None
-        combined, span = combined * size + column, span * size
-    if span <= 4 * patients:
+        combined *= size
+        combined += column
+    if span <= 4 * patients + 4096 // sets:
         counts = _by_set(combined, span)
         found = np.flatnonzero(counts.any(axis=0))
         counts = counts[:, found]

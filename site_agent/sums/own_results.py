@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +19,6 @@ from fedval_core.protocol.queries import (
     Context,
     Count,
     HeldOut,
-    Key,
     Linear,
     Merged,
     SiteResults,
@@ -46,31 +46,47 @@ def own_context(engine: Engine, context: Context, min_group: int) -> Context:
 def size_and_ability(
     engine: Engine, model: str, sets: int, context: Context, min_group: int
 ) -> tuple[int, bool]:
-    keys = Key(f"score:{model}", 1), Key(f"outcome:{model}", 2)
-    without, events = engine.sums(Count(scored_by(model, sets=sets), keys), context).ravel().round()
-    return int(without + events), may_release(events, without + events, min_group)
+    population = scored_by(model, sets=sets)
+    patients = engine.members(population, context)
+    size = int(np.count_nonzero(patients))
+    events = engine.patients.values(f"outcome:{model}")[0, patients].sum()
+    return size, may_release(events, size, min_group)
 
 
 def site_results(engine: Engine, query: SiteResults, context: Context) -> Array:
-    def analysis() -> Analysis[list[Value]]:
-        view = yield from _own_view(engine, query.model, query.sets, query.merged)
-        measures = {name: each(view) for name, each in performance.MAIN_MEASURES.items()}
-        measures["intercept"] = performance.intercept(view)
-        measures["own_intercept"] = _beside(view, query.recalibration)
-        values = yield from together(
-            {name: performance.value_or_blank(measures[name]) for name in SITE_MEASURES}
-        )
-        thresholds = np.array(engine.study.thresholds)
-        benefits = [blank("")] * len(thresholds)
-        if view.risks is not None and len(thresholds):
-            counts = yield from performance.treated(
-                view, thresholds, engine.bins.least_treated(thresholds)
-            )
-            benefits = performance.by_threshold(counts, counts.net_benefit())
-        return [*values.values(), *benefits]
-
-    values = drive(analysis(), engine.answer, context)
+    view, found = _measured(engine, query.model, query.sets, query.merged, context)
+    more: dict[str, Analysis] = {
+        "own_intercept": performance.value_or_blank(_beside(view, query.recalibration)),
+        "benefits": _net_benefits(engine, view),
+    }
+    found = found | drive(together(more), engine.answer, context)
+    values = [*(found[name] for name in SITE_MEASURES), *found["benefits"]]
     return np.array([(v.estimate, v.se, v.df if math.isfinite(v.df) else math.nan) for v in values])
+
+
+def _measured(
+    engine: Engine, model: str, sets: int, merged: Merged | None, context: Context
+) -> tuple[Scored, dict[str, Any]]:
+    """The site's view of a model and its main measures, which leave-one-site-out needs too."""
+
+    def analysis() -> Analysis[tuple[Scored, dict[str, Value]]]:
+        view = yield from _own_view(engine, model, sets, merged)
+        measures = performance.MAIN_MEASURES | {"intercept": performance.intercept}
+        asked = {name: performance.value_or_blank(each(view)) for name, each in measures.items()}
+        return view, (yield from together(asked))
+
+    key = "measured", model, sets, merged, context
+    if key not in engine.memo:
+        engine.memo[key] = drive(analysis(), engine.answer, context)
+    return engine.memo[key]
+
+
+def _net_benefits(engine: Engine, view: Scored) -> Analysis[list[Value]]:
+    thresholds = np.array(engine.study.thresholds)
+    if view.risks is None or not len(thresholds):
+        return [blank("")] * len(thresholds)
+    counts = yield from performance.treated(view, thresholds, engine.bins.least_treated(thresholds))
+    return performance.by_threshold(counts, counts.net_benefit())
 
 
 def _own_view(engine: Engine, model: str, sets: int, merged: Merged | None) -> Analysis[Scored]:
@@ -98,7 +114,8 @@ def held_out(engine: Engine, query: HeldOut, context: Context, *, releases: bool
     """This site's share of the leave-one-site-out sums. Its fold's coefficients stay here."""
     key = replace(query, tau2=(0.0, 0.0, 0.0, 0.0)), context
     if key not in engine.memo:
-        engine.memo[key] = drive(_fold(engine, query), engine.answer, context)
+        own, given = _measured(engine, query.model, 0, query.merged, context)
+        engine.memo[key] = drive(_fold(engine, query, own, given), engine.answer, context)
     totals, values, positives = engine.memo[key]
     pooled = np.zeros((len(POOLING_SCALES), 5))
     for i, (measure, scale) in enumerate(POOLING_SCALES.items()):
@@ -109,41 +126,47 @@ def held_out(engine: Engine, query: HeldOut, context: Context, *, releases: bool
     return np.concatenate([totals, pooled.ravel(), positives])
 
 
-def _fold(engine: Engine, query: HeldOut) -> Analysis[tuple[Array, dict[str, Value], Array]]:
-    own = yield from _own_view(engine, query.model, 0, query.merged)
+def _fold(
+    engine: Engine, query: HeldOut, own: Scored, given: dict[str, Value]
+) -> Analysis[tuple[Array, dict[str, Value], Array]]:
     if not own.patients:
-        return np.zeros(5), dict.fromkeys(POOLING_SCALES, blank("")), np.zeros(2 * query.thresholds)
+        return np.zeros(5), given, np.zeros(2 * query.thresholds)
+    a, b = yield from _line_of_the_others(engine, query, own)
+    view, thresholds = _on_line(own, (a, b)), np.array(engine.study.thresholds[: query.thresholds])
+    needed: dict[str, Analysis] = {
+        "sums": performance.risk_sums(view),
+        "oe_ratio": performance.value_or_blank(performance.oe_ratio(view)),
+        "citl": performance.value_or_blank(performance.citl(view)),
+        "treated": performance.treated(view, thresholds, engine.bins.least_treated(thresholds)),
+    }
+    found = yield from together(needed)
+    # A rising line leaves the ranks alone, and divides the calibration slope by its own.
+    found |= {
+        "auc": given["auc"],
+        "slope": Value(given["slope"].estimate / b, given["slope"].se / b),
+    }
+    sums = [found["sums"][name][0] for name in ("risk", "error", "error_squared")]
+    positives = np.append(found["treated"].true_positives, found["treated"].false_positives)
+    return np.array([own.patients, given["events"].estimate, *sums]), found, positives
+
+
+def _line_of_the_others(
+    engine: Engine, query: HeldOut, own: Scored
+) -> Analysis[tuple[float, float]]:
+    """a and b from the pooled histogram and sums, less this site's share of each."""
     filled, basis = np.array(query.bins), Basis(1)
-    logits = logit(own.need_risks()) if own.tabled else engine.bins.logits
-    counts = np.bincount(filled, query.counts, len(logits))
-    own_counts = (
-        yield Count(
-            own.population, (own.key if own.tabled else engine.bins.key(f"bin:{query.model}"),)
-        )
-    )[0]
-    others, points = (counts - own_counts)[filled], logits[filled]
+    if own.tabled:
+        points, own_counts = logit(own.need_risks())[filled], own.sizes[filled]
+    else:
+        points = engine.bins.logits[filled]
+        own_counts = (yield Count(own.population, (engine.bins.key(f"bin:{own.model}"),)))[
+            0, filled
+        ]
+    others, columns = np.maximum(query.counts - own_counts, 0), design(points, basis)
     gradient = np.array(query.gradient) - (yield from at_zero(own, basis)).gradient
-    columns = design(points, basis)
     event_sums = gradient - likelihood(columns, points, others, 0.0, np.zeros((1, 2))).gradient
-    fitted = maximise(columns, points, np.maximum(others, 0), 0.0, event_sums=event_sums)
+    fitted = maximise(columns, points, others, event_sums)
     a, b = (fitted.coefficients[0] + [0, 1]).tolist()
     # Where the others cannot recalibrate, the model stays as it was. Sitting out would shrink the
     # total by exactly this site's events.
-    view = _on_line(own, (a, b) if fitted.converged and b > 0 else (0.0, 1.0))
-
-    needed: dict[str, Analysis] = {
-        "sums": performance.risk_sums(view),
-        "events": performance.events(view),
-    }
-    needed |= {
-        name: performance.value_or_blank(performance.MAIN_MEASURES[name](view))
-        for name in POOLING_SCALES
-    }
-    found = yield from together(needed)
-    sums = [found["sums"][name][0] for name in ("risk", "error", "error_squared")]
-    thresholds = np.array(engine.study.thresholds[: query.thresholds])
-    treated = yield from performance.treated(
-        view, thresholds, engine.bins.least_treated(thresholds)
-    )
-    positives = np.append(treated.true_positives, treated.false_positives)
-    return np.array([own.patients, found["events"].estimate, *sums]), found, positives
+    return (a, b) if fitted.converged and b > 0 else (0.0, 1.0)

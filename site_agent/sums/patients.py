@@ -160,8 +160,9 @@ class Patients:
         return 2 * day + np.where(time > horizon, 0, event)
 
     def _take(self, values: Array) -> Array:
-        values = np.broadcast_to(values, (*values.shape[:-1], self._read))
-        return np.atleast_2d(values[..., self._rows])
+        if not values.ndim:  # an expression that names no variable
+            values = np.full(self._read, values)
+        return values[:, self._rows] if values.ndim > 1 else values[self._rows][None]
 
     def _code(self, values: Array) -> Coded:
         return coded(self._take(values))
