@@ -25,7 +25,7 @@ def drift_figure(model: str, newest_first: Sequence[Headline]) -> FigureSpec:
     if len(distinct := list(dict.fromkeys(labels))) > len(_MARKERS):
         kept = {distinct[0], *distinct[2 - len(_MARKERS) :]}
         labels = [label if label in kept else "Other versions" for label in labels]
-    styles = {
+    styles: dict[str, Style] = {
         label: {"color": canvas.SERIES[i]["color"], "marker": _MARKERS[i]}
         | {"markersize": 4 if len(runs) < 60 else 2, "linewidth": 0.8}
         for i, label in enumerate(dict.fromkeys(labels))

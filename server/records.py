@@ -51,13 +51,14 @@ def _runs(session: Session, ids: Sequence[str]) -> dict[str, Facts]:
     for row in connection.execute(select(Performance).where(Performance.run_id.in_(ids))):
         headlines[row.run_id].append(row)
     for run in connection.execute(select(Run).where(Run.id.in_(ids))).all():
-        facts = found[run.id] = {
+        facts: Facts = {
             "its submission": (run.submitted_by, run.study_id),
             "its state": (run.state, run.reason) if run.state in states.OVER else None,
         }
-        for number, text, sums in connection.execute(_ROUNDS, {"run": run.id}):
+        found[run.id] = facts
+        for number, queries, sums in connection.execute(_ROUNDS, {"run": run.id}):
             if sums is not None:
-                facts[f"round {number}"] = digest(text), digest(sums)
+                facts[f"round {number}"] = digest(queries), digest(sums)
         if (text := connection.scalar(_RESULT, {"run": run.id})) is not None:
             facts["its result"] = digest(text)
         if run.id in headlines:

@@ -186,17 +186,17 @@ def families(session: Session, *, limit: int, offset: int) -> list[Family]:
     return [Family(name, versions, counts.get(name, 0)) for name, versions in rows]
 
 
-def _summaries() -> Select[Any]:
+def _summaries() -> Select[*tuple[Any, ...]]:
     parent = aliased(ModelVersion)
     return (
-        select(ModelVersion, parent, _STATE, Study.synthetic)
+        select(ModelVersion, parent, _STATE, Study.synthetic, Study.rehearsal)
         .join(Run, Run.id == ModelVersion.run_id)
         .join(Study, Study.id == Run.study_id)
         .outerjoin(parent, parent.id == ModelVersion.parent_id)
     )
 
 
-def _read(session: Session, query: Select[Any]) -> list[VersionSummary]:
+def _read(session: Session, query: Select[*tuple[Any, ...]]) -> list[VersionSummary]:
     own = ("id", "name", "number", "method", "term", "chosen", "model", "created_at")
     return [
         VersionSummary(
@@ -206,6 +206,7 @@ def _read(session: Session, query: Select[Any]) -> list[VersionSummary]:
             run=version.run_id,
             parent=parent and reference(parent),
             synthetic=synthetic,
+            rehearsal=bool(rehearsal),
         )
-        for version, parent, state, synthetic in session.execute(query)
+        for version, parent, state, synthetic, rehearsal in session.execute(query)
     ]

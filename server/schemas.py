@@ -110,10 +110,12 @@ class Page(Request):
 class RunQuery(Page):
     study: Identifier | None = None
     state: RunState | None = None
-    search: Words | None = Field(None, description="Part of the study's title, or a run's id.")
+    search: Words | None = Field(
+        default=None, description="Part of the study's title, or a run's id."
+    )
     model: Words | None = None
     site: Words | None = None
-    by: Words | None = Field(None, description="Who submitted it.")
+    by: Words | None = Field(default=None, description="Who submitted it.")
     since: Day | None = None
     until: Day | None = None
 
@@ -140,7 +142,7 @@ class VersionQuery(Page):
 
 class EventFilter(Request):
     actor: Words | None = None
-    action: Words | None = Field(None, description="Such as run.finished, or just run.")
+    action: Words | None = Field(default=None, description="Such as run.finished, or just run.")
     subject: Words | None = None
     since: Day | None = None
     until: Day | None = None
@@ -292,6 +294,7 @@ class VersionSummary(Schema):
     model: str  # its parent's name in that run
     parent: str | None  # if the parent is a version too
     synthetic: bool
+    rehearsal: bool
     created_at: datetime
 
 

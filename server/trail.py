@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from sqlalchemy import Select, select
 from sqlalchemy.orm import Session
 
@@ -69,7 +70,11 @@ def read_transcript(database: Database, run_id: str, *, actor: str) -> Iterator[
             query = select(Round.text, Round.sums).filter_by(run_id=run_id, number=number)
             with database.connect() as connection:
                 text, packed = connection.execute(query).one()
-            sums = {name: each.tolist() for name, each in transcript.unpack(packed or b"").items()}
+            # What a site withheld is NaN, which JSON does not have.
+            sums = {
+                name: np.where(np.isnan(values), np.array(None), values).tolist()
+                for name, values in transcript.unpack(packed or b"").items()
+            }
             yield json.dumps({"round": number, **json.loads(text), "sums": sums}) + "\n"
 
     return lines()

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 from urllib.parse import urlencode
 
 from flask import g, request, session
@@ -66,7 +66,7 @@ class Listing(Generic[T]):
     later: str | None
 
 
-def window() -> dict[str, int]:
+def window() -> dict[str, Any]:
     """The limit and offset to ask for: one more row than is shown."""
     return {"limit": PAGE_SIZE + 1, "offset": checked(Page, request.args).offset}
 

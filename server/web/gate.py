@@ -22,7 +22,6 @@ from flask import (
 from flask.sessions import SecureCookieSessionInterface, SessionMixin
 from flask.typing import ResponseReturnValue
 from flask_wtf.csrf import validate_csrf
-from werkzeug import Response as BaseResponse
 from wtforms import ValidationError
 
 from server import accounts
@@ -87,7 +86,7 @@ class Cookies(SecureCookieSessionInterface):
         """Always, but on plain http to this very machine."""
         return request.is_secure or settings().public_url.startswith("https:") or not _loopback()
 
-    def save_session(self, app: Flask, session: SessionMixin, response: BaseResponse) -> None:
+    def save_session(self, app: Flask, session: SessionMixin, response: Any) -> None:
         # A refresh in the background must not use up a message that is meant for the reader.
         if not refreshing():
             super().save_session(app, session, response)

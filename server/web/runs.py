@@ -36,7 +36,9 @@ def show(run_id: str) -> Page:
         versions = registry.list_versions(db, VersionQuery(run=run_id, limit=1000))[::-1]
     figures = downloads.shelf().figures(run_id)
     main = [spec for name, spec in figures.items() if name.startswith("calibration-")]
-    main = main[:_SUMMARY_FIGURES] + [figures[name] for name in ("roc", "roc--1") if name in figures]
+    main = main[:_SUMMARY_FIGURES] + [
+        figures[name] for name in ("roc", "roc--1") if name in figures
+    ]
     result = downloads.shelf().result(run_id)
     return render_template("result.html", run=run, result=result, versions=versions, figures=main)
 

@@ -1,6 +1,7 @@
 """Studies: build or upload one, review what it asks of the sites, and offer it."""
 
 from collections.abc import Callable
+from typing import Any
 
 from flask import flash, g, render_template, request
 from flask.typing import ResponseReturnValue as Page
@@ -9,10 +10,10 @@ from werkzeug.datastructures import FileStorage
 from fedval_core.analysis.disclosure import describe
 from fedval_core.errors import StudyError
 from fedval_core.study.variables import STANDARD
-from server import downloads, registry, runs, sites, studies
+from server import downloads, history, registry, runs, sites, studies
 from server.errors import NotFoundError, RefusedError
 from server.http import database
-from server.schemas import model_files
+from server.schemas import RunQuery, model_files
 from server.web import study_form
 from server.web.forms import FieldError, in_place, listing, window
 from server.web.gate import Section, go
@@ -31,7 +32,7 @@ def index() -> Page:
 
 @section.get("/studies/new", "run")
 def new() -> Page:
-    def padded(rows: list[tuple[str, ...]], blank: tuple[str, ...], name: str) -> list:
+    def padded(rows: list[tuple[str, ...]], blank: tuple[str, ...], name: str) -> Any:
         more = request.form.get("step") == f"more_{name}"
         return (rows + [blank] * (2 if more or not rows else 0))[: study_form.MAX_ROWS]
 
@@ -93,7 +94,7 @@ def check_upload() -> Page:
 def show(study_id: str) -> Page:
     with database().read() as db:
         status, versions = studies.status(db, study_id), registry.named_by(db, study_id)
-        page = listing(runs.list_runs(db, study=study_id, **window()))
+        page = listing(history.find_runs(db, RunQuery(study=study_id, **window())))
     study = studies.stored(status.text)
     return render_template("study.html", status=status, study=study, versions=versions, page=page)
 

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 import pandas as pd
 import pytest
+import requests
 import urllib3
 from sklearn.metrics import roc_auc_score
 
@@ -17,6 +18,7 @@ from fedval.rehearsal import Rehearsal
 from fedval_core.errors import FedvalError
 from fedval_core.study.study import load_study
 from tests.support.databases import redis_url, scratch_postgresql
+from tests.support.pages import Page
 from tests.support.scripted_coordinator import STUDY, patients
 
 FEDVAL = [sys.executable, "-P", "-m", "fedval"]
@@ -115,6 +117,11 @@ def test_nothing_outlives_an_interrupted_rehearsal(tmp_path, sites, how):
     assert "Traceback" not in said
 
 
+def send_form(http, page, action="", **fields):
+    csrf = Page(http.get(page, timeout=60)).fields["csrf"][0]
+    return http.post(page + action, {"csrf": csrf, **fields}, timeout=60).text
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 def test_the_demo_serves_its_run(tmp_path):
     with started(tmp_path, "demo", "--serve") as process:
@@ -122,10 +129,17 @@ def test_the_demo_serves_its_run(tmp_path):
         while "Ctrl-C" not in said and (line := process.stdout.readline()):
             said += line
         assert "synthetic data" in said
-        url, token = re.search(r"is at (\S+).*API token +(\S+)", said, re.S).groups()
+        url, token = re.search(r"FEDVAL_URL=(\S+) FEDVAL_TOKEN=(\S+)", said, re.S).groups()
         runs = urllib3.request(
             "GET", f"{url}/api/runs", headers={"Authorization": f"Bearer {token}"}
         )
+        with requests.Session() as admin, requests.Session() as approver:
+            version = f"{url}/registry/versions/2"
+            send_form(admin, re.search(r"\S+/welcome/\S+", said)[0])
+            send_form(admin, version, "/propose", reason="To try it")
+            password = re.search(r"^  approver +(\S+)", said, re.M)[1]
+            send_form(approver, f"{url}/sign-in", name="approver", password=password)
+            assert "is adopted" in send_form(approver, version, "/adopt", reason="To try it")
         os.killpg(process.pid, signal.SIGINT)
         process.communicate(timeout=60)
     assert process.returncode == 0

@@ -1,0 +1,164 @@
+"""The pages and audit verification over a long history, and each page and download of one run.
+
+The history is copies of one real run of a one-model study, each with its rounds, result, versions
+and events. The one run is the demo's: six models in seven synthetic hospitals.
+"""
+
+import json
+import statistics
+import tempfile
+import time
+import tracemalloc
+from contextlib import nullcontext
+from datetime import timedelta
+from pathlib import Path
+
+import click
+import requests
+from sqlalchemy import func, insert, literal, select
+
+from benchmarks.timing import print_header, print_row
+from fedval.files import read_study
+from fedval.rehearsal import Rehearsal
+from fedval.synthetic import demo_study_path, write_hospitals
+from server import audit, registry, studies, tables
+from server.verification import verify
+from tests.support.consortium import NAMES, Consortium
+from tests.support.databases import scratch_postgresql, settings_for
+from tests.support.pages import Page, Served, serving
+from tests.support.scripted_sites import STUDY, finish
+
+REPEATS = 5
+RUNS_PER_STUDY = 10
+
+
+def copy_run(session, template, number, study_id):
+    run, events, versions = template
+    moment, run_id = run["submitted_at"] - timedelta(hours=number), f"run-{number:012x}"
+    own = {"id": run_id, "study_id": study_id, "submitted_at": moment, "changed_at": moment}
+    session.execute(insert(tables.Run.__table__), dict(run) | own)
+    for table in (tables.Participant, tables.Round, tables.Result, tables.Performance):
+        columns = table.__table__.c
+        rows = select(*(literal(run_id) if c.name == "run_id" else c for c in columns))
+        rows = rows.where(columns.run_id == run["id"])
+        session.execute(insert(table.__table__).from_select(columns.keys(), rows))
+    for event in events:
+        details = json.loads(event.details.replace(run["study_id"], study_id))
+        audit.record(session, event.actor, event.action, run_id, **details)
+    for version in versions:
+        registry.add_version(session, tables.Run(id=run_id, study_id=study_id), **version)
+
+
+def fill(server, count):
+    """The id of the real run."""
+    consortium = Consortium(server.url, server.database)
+    run_id = consortium.client.submit(consortium.offer()).id
+    finish(consortium.sites, run_id)
+    kept = tables.ModelVersion.__table__.c["model", "method", "term", "chosen", "text"]
+    with server.database.read() as session:
+        events = select(tables.AuditEvent).filter_by(subject=run_id)
+        template = (
+            session.execute(select(tables.Run.__table__)).mappings().one(),
+            session.scalars(events.order_by(tables.AuditEvent.sequence)).all(),
+            session.execute(select(*kept)).mappings().all(),
+        )
+    for start in range(1, count, RUNS_PER_STUDY):
+        study = studies.stored(STUDY.replace("A synthetic study", f"Synthetic study {start}"))
+        with server.database.write() as session:
+            study_id = studies.create(session, study, NAMES, actor="admin")
+            for number in range(start, min(start + RUNS_PER_STUDY, count)):
+                copy_run(session, template, number, study_id)
+    if server.database.dialect == "postgresql":
+        with server.database.connect() as connection:
+            connection.exec_driver_sql("ANALYZE")  # as autovacuum would have, over the years
+    return run_id
+
+
+def time_pages(url, cookie, paths):
+    print_header("address", "first, ms", "again (median), ms", "kB")
+    with requests.Session() as http:
+        http.cookies.set("fedval", cookie)
+        for path in paths:
+            seconds = []
+            for _ in range(1 + REPEATS):
+                start = time.perf_counter()
+                response = http.get(url + path, allow_redirects=False, timeout=600)
+                seconds.append(time.perf_counter() - start)
+                if response.status_code != 200:
+                    raise click.ClickException(f"{path} answered {response.status_code}.")
+            first, again = 1000 * seconds[0], 1000 * statistics.median(seconds[1:])
+            print_row(
+                path, f"{first:,.0f}", f"{again:,.0f}", f"{len(response.content) / 1000:,.0f}"
+            )
+    print()
+
+
+def signed_in(server):
+    return Served(server, None).person("admin").http.get_cookie("fedval").value
+
+
+def long_history(folder, database_url, count):
+    with serving(settings_for(folder, database_url)) as server:
+        run_id = fill(server, count)
+        with server.database.read() as session:
+            size = session.scalar(select(func.length(tables.Result.text)).limit(1))
+        print(f"{count:,} runs on {server.database.dialect}; a result has {size / 1000:,.0f} kB.\n")
+        paths = f"""
+            / /runs /runs?offset={count - 25} /runs?state=failed /runs?search=study+1
+            /runs?model=equation /runs?site=north /studies /compare /trends
+            /trends/figure.svg?model=equation /registry /registry/model?name=equation
+            /registry/versions/1 /runs/{run_id}/record /audit /audit?action=version
+            /audit?actor=admin /audit?action=transcript /audit?subject={run_id}
+            /audit?until=2020-01-01 /audit/export
+        """
+        time_pages(server.url, signed_in(server), paths.split())
+        start = time.perf_counter()
+        found = verify(server.database)
+        seconds = time.perf_counter() - start
+        if not found.intact:
+            raise click.ClickException(found.faults[0])
+        tracemalloc.start()
+        verify(server.database)
+        peak = tracemalloc.get_traced_memory()[1] / 1e6
+        tracemalloc.stop()
+        print(f"Verified {found.events:,} events in {seconds:.1f} s, within {peak:.0f} MB.\n")
+
+
+def one_run(folder):
+    study, sites = read_study(demo_study_path()), write_hospitals(folder)
+    with Rehearsal(study, sites, listed=True) as rehearsal:
+        run_id, coordinator = rehearsal.run().run["run"], rehearsal.coordinator
+        link = coordinator.add_visitor("admin", "administrator").link
+        with requests.Session() as http:
+            http.post(link, {"csrf": Page(http.get(link).text).fields["csrf"]}).raise_for_status()
+            cookie = http.cookies["fedval"]
+        run, version = f"/runs/{run_id}", "/registry/versions/2"
+        files = "estimates.csv result.json roc.svg roc.pdf roc.png report.html report.docx"
+        paths = [
+            *(run + tab for tab in ("", "/report", "/downloads", "/record")),
+            *(f"{run}/files/{name}" for name in files.split()),
+            *(version + part for part in ("", "/model.toml", "/calculator")),
+            *("/sites", "/studies/new", "/users", "/account"),
+        ]
+        print("The demo's run.\n")
+        time_pages(coordinator.url, cookie, paths)
+        start = time.perf_counter()
+        found = verify(coordinator.database, recompute=[run_id])
+        print(f"Recomputed {found.recomputed[0]} in {time.perf_counter() - start:.1f} s.\n")
+
+
+@click.command(help=__doc__)
+@click.option("--runs", type=click.IntRange(50), default=10_000, show_default=True)
+@click.option("--postgresql", is_flag=True, help="Keep the history in a scratch database there.")
+@click.option("--only", type=click.Choice(["run", "history"]))
+def main(runs, postgresql, only):
+    with tempfile.TemporaryDirectory() as folder:
+        if only != "history":
+            one_run(Path(folder) / "hospitals")
+        if only != "run":
+            with scratch_postgresql() if postgresql else nullcontext("") as url:
+                long_history(Path(folder) / "server", url, runs)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,212 @@
+"""In Chromium: the whole journey with three real agents, the keyboard, and a phone's width."""
+
+import re
+import shlex
+from contextlib import closing
+from urllib.parse import quote
+
+import pytest
+from playwright.sync_api import expect
+
+from fedval.synthetic import write_hospitals
+from fedval_core.models.model import load_model
+from fedval_core.models.scoring import score_patient
+from server import accounts
+from tests.support.browser import PHONE, chromium, scrolls_sideways, watched_page
+from tests.support.pages import MODEL
+from tests.support.processes import Launcher, until
+from tests.support.services import free_port
+
+PASSWORD = "plum lantern river 42"
+SLOW = {"timeout": 90_000}
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+class Console:
+    """`fedval` commands, each a process of its own."""
+
+    def __init__(self, folder, launcher):
+        self.folder, self.launcher, self.count = folder, launcher, 0
+        self.environment = {
+            "FEDVAL_DATA_DIR": str(folder / "server"),
+            "FEDVAL_PORT": str(free_port()),
+        }
+
+    def start(self, *arguments):
+        self.count += 1
+        log = self.folder / f"{self.count}.log"
+        return self.launcher.start(arguments, self.environment, log), log
+
+    def run(self, *arguments):
+        pid, log = self.start(*arguments)
+        until(lambda: self.launcher.exit_code(pid) is not None)
+        assert self.launcher.exit_code(pid) == 0, log.read_text()
+        return log.with_suffix(".out").read_text()
+
+
+@pytest.fixture
+def console(tmp_path):
+    with closing(Launcher()) as launcher:
+        yield Console(tmp_path, launcher)
+
+
+def press(page, name):
+    """By keyboard."""
+    page.get_by_role("button", name=name, exact=True).press("Enter")
+
+
+def follow(page, name):
+    with page.expect_navigation():
+        page.get_by_role("link", name=name, exact=True).first.press("Enter")
+
+
+def choose_password(page, link):
+    page.goto(link)
+    page.get_by_label("New password", exact=True).fill(PASSWORD)
+    page.get_by_label("New password again").fill(PASSWORD)
+    press(page, "Save and sign in")
+    expect(page.get_by_role("heading", name="Overview")).to_be_visible(**SLOW)
+
+
+def run_study(page, console, homes, title):
+    """From the filled form to the result, which appears without a reload."""
+    page.get_by_label("Title").fill(title)
+    page.get_by_label("The data are synthetic").press("Space")
+    page.get_by_label("Title").press("Enter")
+    press(page, "Send, and run once approved")
+    expect(page.get_by_text("to approve the study")).to_be_visible(**SLOW)
+    study = re.search(r"study-\w+", page.inner_text("#progress"))[0]
+    for home in homes:
+        console.run("agent", "approve", study, "--yes", "--home", home)
+    expect(page.get_by_role("heading", name="Performance in 3 hospitals")).to_be_visible(**SLOW)
+    return page.url.rpartition("/")[2]
+
+
+def download(page, name, path):
+    with page.expect_download() as started:
+        page.get_by_role("link", name=name, exact=True).press("Enter")
+    started.value.save_as(path)
+    return path
+
+
+def test_from_first_sign_in_to_validating_an_adopted_version(browser, console, tmp_path):
+    link = console.run("users", "add", "lead", "--role", "administrator").split()[-1]
+    _, log = console.start("server", "start")
+    until(lambda: log.exists() and "listening" in log.read_text())
+    exports = write_hospitals(tmp_path / "exports", patients=1500, sites=3)
+    homes = [tmp_path / name for name in exports]
+
+    with watched_page(browser) as page, watched_page(browser, java_script_enabled=False) as second:
+        choose_password(page, link)
+        follow(page, "Invite hospitals")
+        for (name, export), home in zip(exports.items(), homes, strict=True):
+            page.get_by_label("Hospital's name").fill(name)
+            press(page, "Create invitation")
+            expect(page.get_by_text(f"Invitation for {name}")).to_be_visible(**SLOW)
+            _, *command, _ = shlex.split(page.inner_text(".secret code"))
+            console.run(*command, export, "--home", home)
+            console.start("agent", "run", "--home", home)
+        expect(page.get_by_text("Online")).to_have_count(3, **SLOW)
+
+        follow(page, "Overview")
+        follow(page, "Build a study")
+        page.get_by_role("checkbox", name="CURB-65").press("Space")
+        run_study(page, console, homes, "CURB-65 in three hospitals")
+        figure = page.get_by_role("img", name="Calibration of CURB-65")
+        figure.scroll_into_view_if_needed()
+        until(lambda: figure.evaluate("image => image.naturalWidth"))
+
+        follow(page, "curb65@2")
+        version = page.url
+        page.get_by_label("Why should it be adopted?").fill("The original is miscalibrated.")
+        press(page, "Propose for adoption")
+        expect(page.get_by_text("someone else must decide")).to_be_visible(**SLOW)
+        follow(page, "Add one")
+        page.get_by_label("User name").fill("second")
+        page.get_by_role("radio", name="Approver").press("Space")
+        press(page, "Add and make a link")
+
+        choose_password(second, page.inner_text(".secret code"))
+        follow(second, "curb65@2")
+        expect(second.get_by_role("columnheader", name="After, held out")).to_be_visible()
+        second.get_by_label("Reason for your decision").fill("It holds in held-out hospitals.")
+        press(second, "Adopt")
+        expect(second.get_by_text("curb65@2 is adopted.")).to_be_visible(**SLOW)
+
+        page.goto(version)
+        model = load_model(download(page, "Model file", tmp_path / "m.toml").read_text("utf-8"))
+        check_calculator(browser, download(page, "Calculator", tmp_path / "calculator.html"), model)
+
+        follow(page, "Validate this version")
+        run = run_study(page, console, homes, "The adopted version")
+        # On the patients that it was fitted to, a recalibration is calibrated by construction.
+        row = page.get_by_role("row", name="CURB-65, recalibrated")
+        for measure in ("O/E", "Slope"):
+            expect(row.locator(f"[data-label='{measure}']")).to_contain_text(re.compile(r"^1\.00"))
+        follow(page, "curb65@4")
+        expect(page.locator(".timeline").last).to_contain_text("curb65@2")
+
+    heads = []
+    for home in homes:
+        home.with_suffix(".json").write_text(console.run("agent", "heads", "--home", home))
+        heads += ["--heads", home.with_suffix(".json")]
+    verified = console.run("audit", "verify", *heads, "--run", run)
+    assert "No fault was found" in verified and verified.count("up to event") == 3
+
+
+def check_calculator(browser, path, model):
+    patient = {"age": 70, "respiratory_rate": 32, "systolic_bp": 120, "diastolic_bp": 80, "urea": 5}
+    with watched_page(browser, offline=True) as page:
+        page.goto(path.as_uri())
+        for name, value in patient.items():
+            page.locator(f"[data-variable={name}] input").fill(str(value))
+        page.locator("[data-variable=confusion]").get_by_label("No", exact=True).check()
+        risk = score_patient(model, patient | {"confusion": False}).risk
+        assert float(page.get_attribute("#risk", "data-value")) == pytest.approx(risk)
+        for words in ("curb65@2 (adopted", "not a medical device", "by second: It holds"):
+            assert words in page.inner_text("body")
+
+
+# What is wrong with each control that a keyboard or a screen reader would meet.
+FAULTY_CONTROLS = """() => {
+  for (const each of document.querySelectorAll("details")) each.open = true;
+  const fields = "input, select, textarea";
+  const all = document.querySelectorAll(`a, button, summary, [tabindex="0"], ${fields}`);
+  return [...all].filter((each) => each.checkVisibility() && !each.ariaHidden).flatMap((each) => {
+    each.focus({ focusVisible: true, preventScroll: true });
+    const outlined = getComputedStyle(each).outlineStyle !== "none";
+    const named = each.ariaLabel || each.querySelector("img")?.alt
+      || (each.labels?.[0] ?? each).textContent.trim();
+    const labelled = !each.matches(fields) || each.ariaLabel || each.labels.length;
+    return document.activeElement === each && outlined && named && labelled ? [] : [each.outerHTML];
+  });
+}"""
+
+
+def test_every_page_fits_a_phone_and_works_by_keyboard(browser, served):
+    history, run = served.history, f"/runs/{served.history.run}"
+    paths = f"""
+        / /sites /sites/one?name=spare /studies /studies/new /studies/upload
+        /studies/{history.study} /runs
+        {run} {run}/report {run}/downloads {run}/record /runs/{history.waiting}
+        /runs/{history.cancelled} /compare?run={history.run}&run={history.second} /trends /registry
+        /registry/model?name=curb65 /registry/model?name={quote(MODEL)} /registry/versions/2
+        /registry/versions/3 /audit /audit/verify /users /users/analyst /account /sign-in
+    """
+    with watched_page(browser, viewport=PHONE) as page:
+        page.goto(served.url + served.link("admin", accounts.SIGN_IN))
+        with page.expect_navigation():
+            press(page, "Sign in")
+        for path in paths.split():
+            assert page.goto(served.url + path).ok
+            page.keyboard.press("Tab")
+            expect(page.get_by_role("link", name="Skip to the content")).to_be_focused()
+            page.keyboard.press("Enter")
+            expect(page.locator("main")).to_be_focused()
+            assert page.evaluate(FAULTY_CONTROLS) == [], path
+            assert not scrolls_sideways(page), path

@@ -1,0 +1,184 @@
+import io
+import re
+
+import pytest
+
+from fedval_core.study.study import load_study
+from tests.support.pages import MODEL, SITES, Page, copy_of
+
+FORM = {
+    "title": "Scores in the emergency department",
+    "outcome": "died",
+    "synthetic": "on",
+    "about_setting": "Three wards\r\nin winter",
+    "models": ["builtin:4c-mortality-logistic", "builtin:qsofa"],
+    "refit": "on",
+    "markers": "log(nlr)",
+    "include": "age >= 18\r\n\r\nward != 'c'",
+    "patient": "patient",
+    "order": "admitted",
+    "missing": "impute",
+    "sets": "5",
+    "variable_name": ["nlr", "ward", "admitted", ""],
+    "variable_type": ["number", "category", "date", "number"],
+    "variable_detail": ["ratio", "a, b, c", "", ""],
+    "variable_min": ["0.1", "", "", ""],
+    "variable_max": ["200", "", "", ""],
+    "thresholds": "0.5%, 4 %; 10 2.5,7,9",
+    "subgroup_name": ["older", ""],
+    "subgroup_rule": ["age >= 65", "sex"],
+    "time": "days",
+    "horizon": "30",
+    "sites": list(SITES),
+}
+FILE = """
+title = "Scores in the emergency department"
+synthetic = true
+outcome = "died"
+include = ["age >= 18", "ward != 'c'"]
+first_visit = { patient = "patient", order = "admitted" }
+thresholds = [0.005, 0.04, 0.1, 0.025, 0.07, 0.09]
+about = { setting = "Three wards\\nin winter" }
+subgroups = { older = "age >= 65", sex = "sex" }
+survival = { time = "days", event = "died", horizon = 30 }
+imputation = { sets = 5 }
+
+[variables]
+nlr = { unit = "ratio", min = 0.1, max = 200 }
+ward = ["a", "b", "c"]
+admitted = "date"
+
+[models]
+4c-mortality-logistic = { builtin = "4c-mortality-logistic", refit = true, extend = ["log(nlr)"] }
+qsofa = { builtin = "qsofa" }
+"""
+
+
+@pytest.fixture(scope="module")
+def served(history, tmp_path_factory):
+    with copy_of(history, tmp_path_factory.mktemp("studies")) as served:
+        yield served
+
+
+@pytest.fixture(scope="module")
+def analyst(served):
+    return served.person("analyst")
+
+
+def offered(served, response):
+    assert response.status_code == 303, Page(response).errors
+    return served.client("analyst").study(response.location.rpartition("/")[2])
+
+
+def upload(text, name="study.toml", encoding="utf-8"):
+    return io.BytesIO(text.encode(encoding)), name
+
+
+def test_the_form_makes_the_same_study_as_the_file(served, analyst):
+    before = len(served.client("analyst").studies())
+    review = Page(analyst.post("/studies/new", **FORM, step="review"))
+    assert "What will leave each hospital" in review.text
+    assert len(served.client("analyst").studies()) == before
+    study = offered(served, analyst.post("/studies/new", **review.fields, step="offer"))
+    assert study.text == load_study(FILE).text
+    assert [member.site for member in study.members] == list(SITES)
+
+
+def test_going_back_or_adding_rows_keeps_what_was_entered(analyst):
+    review = Page(analyst.post("/studies/new", **FORM, step="review"))
+    again = Page(analyst.post("/studies/new", **review.fields, step="edit")).fields
+    for name, value in FORM.items():
+        assert sorted(again[name]) == sorted(value if isinstance(value, list) else [value]), name
+    more = Page(analyst.post("/studies/new", **FORM, step="more_subgroups")).fields
+    assert more["subgroup_rule"] == ["age >= 65", "sex", "", ""]
+
+
+@pytest.mark.parametrize(
+    ("field", "change", "words"),
+    [
+        ("title", {"title": " "}, "Give the study a title"),
+        ("title", {"title": "x" * 301}, "300 characters"),
+        ("outcome", {"outcome": "age + 1"}, "age + 1"),
+        ("models", {"models": []}, "at least one"),
+        ("models", {"models": [f"version:{MODEL}@1"]}, "not adopted"),
+        ("refit", {"models": ["builtin:curb65"]}, "logistic equation"),
+        ("markers", {"markers": "log(nrl)"}, "Did you mean 'nlr'"),
+        ("include", {"include": "lactate > 2"}, "under Other variables"),
+        ("include", {"include": "died"}, "part of an outcome"),
+        ("order", {"order": "ward"}, "ward"),
+        ("patient", {"patient": ""}, "Fill this in"),
+        ("sets", {"sets": "1"}, "2"),
+        ("variables", {"variable_min": ["0,1", "", "", ""]}, "nlr: write the limit"),
+        ("variables", {"variable_min": ["nan", "", "", ""]}, "nlr"),
+        ("variables", {"variable_name": ["nlr", "nlr", "admitted", ""]}, "twice"),
+        ("variables", {"variable_name": ["n l r", "ward", "admitted", ""]}, "cannot name"),
+        ("thresholds", {"thresholds": "0.04"}, "Write 4% or 0.04%"),
+        ("thresholds", {"thresholds": "2,5"}, "Write 2.5 or 2, 5"),
+        ("thresholds", {"thresholds": "100"}, "between 0 and 100"),
+        ("subgroups", {"subgroup_rule": ["age", "sex"]}, "older"),
+        ("horizon", {"horizon": ""}, "Fill this in"),
+        ("sites", {"sites": []}, "Choose the hospitals"),
+        ("sites", {"sites": ["nowhere"]}, "No site is called"),
+    ],
+)
+def test_an_error_stands_at_its_field_and_nothing_is_lost(analyst, field, change, words):
+    response = analyst.post("/studies/new", **FORM | change, step="run")
+    page = Page(response)
+    assert response.status_code == 422 and list(page.errors) == [field]
+    assert words in page.errors[field]
+    for name in ("title", "include", "thresholds", "markers"):
+        assert page.fields[name] == [(FORM | change)[name]]
+
+
+def test_an_upload_keeps_its_text_and_model_files_through_errors(served, analyst):
+    text = 'outcome = "died"\r\n[models.saved]\r\nfile = "models/saved.toml"\r\nrefitt = true\r\n'
+    sent = {"sites": list(SITES), "step": "review"}
+    page = Page(analyst.post("/studies/upload", study=upload(text, encoding="utf-8-sig"), **sent))
+    assert "models/saved.toml" in page.errors["models"]
+    model = upload('intercept = -3\nterms = { age = 0.02 }\ntitle = "é"', "saved.toml")
+    page = Page(analyst.post("/studies/upload", **page.fields | sent, models=model))
+    assert "Did you mean 'refit'" in page.errors["text"]
+    mended = page.fields | {"text": page.fields["text"][0].replace("refitt", "refit")}
+    review = Page(analyst.post("/studies/upload", **mended | sent))
+    study = offered(served, analyst.post("/studies/upload", **review.fields, step="offer"))
+    assert load_study(study.text).models["saved"].model.title == "é"
+
+
+def test_an_upload_that_is_no_study_says_why(analyst):
+    for file, field, words in [
+        (upload(FILE, encoding="utf-16"), "study", "Save it as UTF-8"),
+        (upload("title = \n"), "text", "line 1"),
+        (upload(""), "study", "Choose a study file"),
+    ]:
+        assert words in Page(analyst.post("/studies/upload", study=file)).errors[field]
+    too_large = analyst.post("/studies/upload", study=upload("#" * 5_000_000))
+    assert (too_large.status_code, too_large.mimetype) == (413, "text/html")
+
+
+def test_a_copy_of_a_study_still_names_its_version(served, analyst):
+    original = served.client("analyst").run(served.history.second).study
+    copy = Page(analyst.get("/studies/upload", copy=original)).fields
+    assert "version = " in copy["text"][0] and "terms" not in copy["text"][0]
+    sent = copy | {"sites": list(SITES)}
+    assert offered(served, analyst.post("/studies/upload", **sent, step="offer")).id == original
+
+
+def test_a_run_says_what_it_waits_for_and_can_be_cancelled_and_repeated(served, analyst):
+    path, client = f"/runs/{served.history.waiting}", served.client("analyst")
+    assert "to approve the study" in Page(analyst.get(path)).text
+    assert "reason" in Page(analyst.post(f"{path}/cancel", reason="x" * 2001)).errors
+    analyst.post(f"{path}/cancel", reason="Wrong cohort")
+    cancelled = analyst.get(path)
+    assert "Cancelled by analyst: Wrong cohort" in cancelled.text
+    again = analyst.post(re.search(r'action="(/studies/[\w-]+/runs)"', cancelled.text)[1])
+    assert client.run(again.location.rpartition("/")[2]).state == "approving"
+
+
+def test_a_site_is_invited_rotated_and_revoked(served):
+    admin = served.person("admin")
+    assert "name" in Page(admin.post("/sites", name=" ")).errors
+    admin.post("/sites", name="spare", new_key="on")
+    assert re.search(r"--invitation fedval_invitation_\w+ --new-key", admin.get("/sites").text)
+    assert "fedval_invitation" not in admin.get("/sites").text
+    admin.post("/sites/revoke", name="spare", reason="It has left")
+    assert {site.name: site.state for site in served.client("admin").sites()}["spare"] == "revoked"
