@@ -69,6 +69,9 @@ def soak(deployment, count, seed):
             ended.append(disturbed_run(deployment, study, rounds, rng, kills))
         except TimeoutError:
             tally["stuck"] += 1
+            exited = {name: deployment.exit_code(name) for name in deployment.pids}
+            click.echo(f"Run {number} is stuck, so the rest are not tried. Exit codes: {exited}")
+            break
     # Judged only now, so that a later crash that undid an earlier run would show.
     until(lambda: deployment.status(first))
     with deployment.database.read() as session:

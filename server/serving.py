@@ -49,10 +49,15 @@ class Server:
     """Listens from construction; `start` begins to answer."""
 
     def __init__(
-        self, settings: Settings, *, wake: Callable[[str], None] | None = None, rehearsal: str = ""
+        self,
+        settings: Settings,
+        *,
+        wake: Callable[[str], None] | None = None,
+        rehearsal: str = "",
+        patience: float = 0,
     ) -> None:
         """`wake` hands a run to a worker. Without it, runs are pooled on threads here."""
-        self.database = database = ready_database(settings)
+        self.database = database = ready_database(settings, patience=patience)
         self._executor = ThreadPoolExecutor(POOLING_THREADS, "pooling")
         pool = None
         if wake is None:

@@ -1,5 +1,7 @@
 """Creates the database's tables, and keeps releases from using a schema that is not theirs."""
 
+import logging
+import time
 from functools import cache
 from importlib import resources
 
@@ -13,6 +15,11 @@ from fedval_core.errors import FedvalError
 from server.database import Database, open_database
 from server.errors import UnavailableError
 from server.settings import Settings
+
+log = logging.getLogger("fedval.database")
+
+# After a reboot or a crash, a server or worker may well be up before PostgreSQL is.
+START_UP_SECONDS = 120
 
 
 def alembic_config(connection: Connection | None = None) -> Config:
@@ -51,10 +58,22 @@ def migrate(database: Database, target: str = "head") -> None:
         command.upgrade(alembic_config(session.connection()), target)
 
 
-def ready_database(settings: Settings) -> Database:
-    """Open the database. An empty one is set up; an older one is never upgraded unasked."""
-    database = open_database(settings)
-    found = revision(database)
+def ready_database(settings: Settings, *, patience: float = 0) -> Database:
+    """Open the database, waiting up to `patience` seconds for one that is away.
+
+    An empty one is set up; an older one is never upgraded unasked.
+    """
+    database, deadline, said = open_database(settings), time.monotonic() + patience, ""
+    while True:
+        try:
+            found = revision(database)
+            break
+        except UnavailableError as error:
+            if time.monotonic() >= deadline:
+                raise
+            if str(error) != said:
+                log.warning("Waiting for the database", extra={"cause": (said := str(error))})
+            time.sleep(0.25)
     if found is None:
         migrate(database)
     elif found != revisions()[0]:

@@ -16,7 +16,7 @@ from fedval_core.errors import FedvalError
 from server.pooling import Pooler
 from server.settings import Settings
 from server.sweep import keep_sweeping
-from server.upgrades import ready_database
+from server.upgrades import START_UP_SECONDS, ready_database
 from worker.celery_app import POOL_ROUND, create_celery
 
 log = logging.getLogger("fedval.worker")
@@ -36,7 +36,7 @@ def run_worker(
             "Set FEDVAL_BROKER_URL, as in redis://localhost:6379/0. "
             "Without a broker the server pools by itself and needs no worker."
         )
-    database = ready_database(settings)
+    database = ready_database(settings, patience=START_UP_SECONDS)
     pooler = Pooler(database, max_request_bytes=settings.max_request_bytes)
     celery = create_celery(settings)
 

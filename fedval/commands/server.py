@@ -28,6 +28,7 @@ def start(host: str | None, port: int | None) -> None:
     from server import logs
     from server.serving import Server
     from server.settings import load_settings
+    from server.upgrades import START_UP_SECONDS
 
     settings = load_settings(host=host, port=port)
     logs.configure(settings.log_format)
@@ -39,7 +40,7 @@ def start(host: str | None, port: int | None) -> None:
         from worker.celery_app import Publisher
 
         wake = Publisher(settings)
-    server = Server(settings, wake=wake)
+    server = Server(settings, wake=wake, patience=START_UP_SECONDS)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         server.start()

@@ -50,6 +50,22 @@ def test_postgresql_crashes_in_the_middle_of_a_run(large):
     assert large.exit_code("server") is large.exit_code("worker") is None
 
 
+def test_everything_dies_and_postgresql_is_the_last_to_come_back(large):
+    def waits(name):
+        return [entry["message"] for entry in large.log(name)].count("Waiting for the database")
+
+    run_id, before = (
+        paused_in_round_two(large),
+        {name: waits(name) for name in ("server", "worker")},
+    )
+    large.postgres.crash()
+    for name in (*before, *NAMES):
+        large.start(name)
+    until(lambda: all(waits(name) > count for name, count in before.items()))
+    large.postgres.start()
+    assert large.outcome(run_id) == large.undisturbed
+
+
 def test_redis_restarts_empty_with_a_wake_up_in_it(large):
     run_id = paused_in_round_two(large)
     large.kill("worker")
