@@ -82,6 +82,7 @@ def show(version_id: int) -> Page:
         model=model,
         parent=result.study.models[version.model].model,
         facts=facts(model),
+        imputed=bool(result.study.file.imputation),
         evidence=evidence(result, version),
         siblings=[each for each in siblings[::-1] if each.model == version.model],
         children=children,

@@ -1,5 +1,6 @@
 """Every page and file that links lead to, in a history whose names and reasons are awkward."""
 
+import copy
 import csv
 import io
 import re
@@ -14,7 +15,8 @@ import pytest
 
 from server import accounts, downloads
 from tests.support.databases import settings_for
-from tests.support.pages import FORMULA, MODEL, SCRIPT, TITLE, Page, Served, serving
+from tests.support.pages import FORMULA, MODEL, SCRIPT, SITES, TITLE, Page, Served, serving
+from tests.support.scripted_sites import finish
 
 # A figure of each kind is enough: the rest differ only in what is drawn.
 SKIPPED = re.compile(r"/(files|figures)/(?!sites-.*svg|roc\.|report\.|estimates|result)|[?&]offset")
@@ -184,3 +186,41 @@ def test_a_file_is_drawn_once_however_many_ask_and_old_ones_are_let_go(served, m
     for run in "bba":
         shelf.keep(run, "file", make)
     assert len(made) == 3
+
+
+ODD_STUDIES = {
+    "every kind of update": """
+        [models.equation]
+        intercept = -1
+        terms = { marker = 0.5, "marker > 1" = 0.2 }
+        refit = true
+        extend = ["marker ** 2"]
+        [models.bare]
+        points = { "marker > 0" = 1, "marker > 1" = 1 }
+        [models.score]
+        points = { "marker > 0" = 1, "marker > 1" = 1 }
+        risk = { 0 = 0.1, 1 = 0.3, 2 = 0.6 }
+        [imputation]
+        sets = 2
+    """,
+    "no patients": 'include = ["marker > 99"]\nmodels.m = { intercept = 0, terms = { marker = 1 } }',
+}
+
+
+@pytest.mark.parametrize("name", ODD_STUDIES)
+def test_the_pages_of_unusual_results_open(served, name):
+    client, roster = served.client("analyst"), [copy.copy(site) for site in served.history.roster]
+    for site in roster:
+        site.url = served.url
+    text = f'outcome = "died"\nvariables.marker = "number"\n{ODD_STUDIES[name]}'
+    run = client.submit(client.create_study(text, SITES).id).id
+    client.cancel(served.history.waiting)
+    assert finish(roster, run).state == "done"
+    compared = f"/compare?run={served.history.run}&run={run}"
+    found = crawl(served.person("analyst"), compared, skipped=re.compile("/files/|/figures/|=p"))
+    versions = client.versions(run=run)
+    assert len({version.method for version in versions}) == (0 if name == "no patients" else 5)
+    for version in versions:
+        evidence = client.evidence(version.reference)
+        assert evidence.coefficients and evidence.fitted, version
+        assert version.reference in Page(found[f"/registry/versions/{version.id}"]).text
