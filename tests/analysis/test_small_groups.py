@@ -193,6 +193,7 @@ def test_a_sites_own_results_do_not_differ_by_a_few_patients():
     )
     sizes = {result.estimate(name, "n", subset="site:s0").estimate for name in ("points", "m")}
     assert sizes == {(rows.site == 0).sum() - 2}
+    assert any("leave out 12" in note.text for note in result.notes)
 
 
 @pytest.mark.parametrize("term", ["marker == 9", "marker != 9", "7 + 100 * (marker == 9)"])

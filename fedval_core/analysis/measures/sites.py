@@ -63,6 +63,12 @@ def _by_site(federation: Federation, view: Scored) -> Findings:
         findings += [
             estimate(view.model, f"site:{name}", *key, each[i]) for key, each in values.items()
         ]
+    if trimmed := view.patients - sum(stated.sizes):
+        text = (
+            f"The sites' own results leave out {trimmed} of the patients. At their sites, two "
+            f"models' results would otherwise have differed by fewer than {view.min_group}."
+        )
+        findings.append(Note(topic="privacy", model=view.model, text=text))
     if len(names) > 1:
         for measure, scale in POOLING_SCALES.items():
             findings += _meta(view, measure, scale, values[measure, ""])
