@@ -58,22 +58,16 @@ class Shelf:
         self._lock = threading.Lock()
 
     def result(self, run_id: str) -> Result:
-        def read() -> tuple[Result, int]:
-            text = self._text(run_id)
-            return Result.model_validate_json(text), _PARSED_GROWTH * len(text)
-
-        return self._get((run_id, "/result"), read)
+        return self._parsed(run_id)[0]
 
     def figures(self, run_id: str) -> dict[str, "FigureSpec"]:
         from fedval_core.report.figures import figures
 
         def listed() -> tuple[dict[str, "FigureSpec"], int]:
-            result = self.result(run_id)
-            # They hold on to the result, so they count for as much.
-            size = _PARSED_GROWTH * 100 * (len(result.estimates) + 30 * len(result.tables))
+            result, size = self._parsed(run_id)  # they hold on to it, so they count for as much
             return {spec.name: spec for spec in figures(result)}, size
 
-        return self._get((run_id, "/figures"), listed)
+        return self._get((run_id, "figures"), listed)[0]
 
     def files(self, run_id: str) -> list[RunFile]:
         return [
@@ -97,7 +91,14 @@ class Shelf:
             made: Any = make()
             return made, len(made)
 
-        return self._get((run_id, name), sized)
+        return self._get((run_id, name), sized)[0]
+
+    def _parsed(self, run_id: str) -> tuple[Result, int]:
+        def read() -> tuple[Result, int]:
+            text = self._text(run_id)
+            return Result.model_validate_json(text), _PARSED_GROWTH * len(text)
+
+        return self._get((run_id, "result"), read)
 
     def _render(self, run_id: str, name: str) -> bytes:
         result = self.result(run_id)
@@ -124,7 +125,8 @@ class Shelf:
         with self._database.read() as session:
             return runs.result_text(session, run_id)
 
-    def _get(self, key: tuple[str, str], make: Callable[[], tuple[T, int]]) -> T:
+    def _get(self, key: tuple[str, str], make: Callable[[], tuple[T, int]]) -> tuple[T, int]:
+        """A thing and its size in bytes."""
         with self._lock:
             making = self._making.setdefault(key, threading.Lock())
         with making:
@@ -136,7 +138,7 @@ class Shelf:
                     total = sum(size for _, size in self._kept.values())
                     while total > _KEPT_BYTES and len(self._kept) > 1:
                         total -= self._kept.popitem(last=False)[1][1]
-                return made[0]
+                return made
             finally:
                 with self._lock:
                     self._making.pop(key, None)

@@ -27,6 +27,7 @@ def evidence(result: Result, version: VersionSummary) -> Evidence:
 
     # A run checks the logistic recalibration only, and its figures are not another version's.
     checked = version.method == "recalibration"
+    tested = version.method != "extension"  # which the closed test does not consider
     label = f"{version.method}: {version.term}" if version.term else version.method
     tables = [
         each for each in result.tables_of("coefficients", version.model) if each.term == label
@@ -36,13 +37,14 @@ def evidence(result: Result, version: VersionSummary) -> Evidence:
         sites=result.sites,
         coefficients=[Coefficient(**row) for table in tables for row in table.rows()],
         original=performance("all"),
-        closed_test=rows("all", "closed_test"),
+        closed_test=rows("all", "closed_test") if tested else [],
         fitted=[row for row in fitted if not version.term or row.term == version.term],
         apparent=performance("apparent") if checked else [],
         held_out=performance("held_out") if checked else [],
         notes=[
             note
             for note in result.notes
-            if note.model == version.model and (note.topic == "updating" or note.warning)
+            if note.model == version.model
+            and (note.warning or (tested and note.topic == "updating"))
         ],
     )

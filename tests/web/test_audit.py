@@ -13,12 +13,14 @@ from sqlalchemy import select, text, update
 from sqlalchemy.exc import DBAPIError
 
 from fedval.cli import main
-from server import audit, trail, transcript, verification
+from fedval_core.protocol.messages import Decision
+from server import audit, sites, trail, transcript, verification
 from server.schemas import SiteHeads
 from server.tables import AuditEvent, Result, Round
 from server.tokens import digest
 from server.verification import verify
-from tests.support.pages import Page
+from tests.support.pages import SITES, Page
+from tests.support.scripted_sites import ScriptedSite
 
 PROTECTED = ("audit_events", "results", "model_versions", "studies")
 
@@ -254,3 +256,20 @@ def test_a_transcript_holds_the_pooled_sums_and_its_reading_is_recorded(served):
         for name, values in sums.items():
             np.testing.assert_array_equal(np.array(line["sums"][name], float), values)
     assert [(e.actor, e.subject) for e in auditor.events(action="transcript")] == [("auditor", run)]
+
+
+def test_rotation_revocation_refusal_and_rehearsals_are_no_faults(either):
+    admin, history = either.client("admin"), either.history
+    renewed = ScriptedSite(either.url, SITES[0])
+    renewed.enrol(admin.invite(SITES[0]).token).raise_for_status()
+    admin.invite("outsider")
+    admin.revoke("spare", reason="It has left")
+    admin.invite("spare")
+    offered = admin.create_study(history.plan.text, SITES)
+    admin.submit(offered.id)
+    renewed.sync(Decision(study=offered.id, state="declined", reason="Not now"))
+    with either.database.write() as session:
+        sites.invite(session, "outsider", actor="test", rehearsal="rehearsal-1")
+        sites.revoke(session, "outsider", actor="test", rehearsal="rehearsal-1")
+    assert admin.runs()[0].state == "failed"
+    assert verify(either.database).faults == []

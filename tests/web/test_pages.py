@@ -203,7 +203,10 @@ ODD_STUDIES = {
         [imputation]
         sets = 2
     """,
-    "no patients": 'include = ["marker > 99"]\nmodels.m = { intercept = 0, terms = { marker = 1 } }',
+    "no patients": """
+        include = ["marker > 99"]
+        models.equation = { intercept = 0, terms = { marker = 1 } }
+    """,
 }
 
 
@@ -223,4 +226,5 @@ def test_the_pages_of_unusual_results_open(served, name):
     for version in versions:
         evidence = client.evidence(version.reference)
         assert evidence.coefficients and evidence.fitted, version
+        assert bool(evidence.closed_test) == (version.method not in ("extension", "development"))
         assert version.reference in Page(found[f"/registry/versions/{version.id}"]).text
