@@ -136,6 +136,9 @@ class Client:
         seconds = (run.changed_at - run.submitted_at).total_seconds()
         return Validation(self.result(run_id), {"run": run.id, "seconds": seconds})
 
+    def files(self, run_id: str) -> Rows[schemas.RunFile]:
+        return Rows(schemas.RunFile, self._get("runs", run_id, "files").json())
+
     def file(self, run_id: str, name: str) -> bytes:
         """Such as report.html, report.docx or roc.pdf, as the coordinator draws it."""
         return self._get("runs", run_id, "files", name).content
@@ -157,11 +160,15 @@ class Client:
             raise FedvalError(f"No finished run has a model called '{model}'.")
         return drawn(drift_figure(model, rows))
 
+    def differences(self, first: str, second: str) -> Rows[schemas.Difference]:
+        found = self._get("history", "comparison", first=first, second=second)
+        return Rows(schemas.Difference, found.json())
+
     def compare(self, first: str, second: str) -> "DataFrame":
         """Two runs' main estimates, and the second less the first."""
         import pandas as pd
 
-        rows = self._get("history", "comparison", first=first, second=second).json()
+        rows = [row.model_dump() for row in self.differences(first, second)]
         for row in rows:
             row |= {run: row[run] and row[run]["estimate"] for run in ("first", "second")}
         columns = list(schemas.Difference.model_fields)
