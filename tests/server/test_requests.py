@@ -53,7 +53,8 @@ def test_tokens_of_sites_and_people_are_not_interchangeable(on_sqlite, north):
         b'{"wait": "SECRET"}',
         b'{"replies": [{"kind": "SECRET"}]}',
         b'{"replies": [{"kind": "answer", "run": "r", "number": 1, "payload": "SECRET!"}]}',
-        b'{"replies": [{"kind": "decision", "study": "s", "state": "approved", "reason": "\\ud800"}]}',
+        b'{"replies": [{"kind": "decision", "study": "s", "state": "approved",'
+        b' "reason": "\\ud800"}]}',
     ],
     ids=range(8),
 )
