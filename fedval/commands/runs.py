@@ -3,11 +3,12 @@
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 import click
 
 from fedval.client import Client, UnreachableError
+from fedval.commands import results
 from fedval.commands.studies import STUDY_FILE, offer, roster_options
 from fedval.listing import cell, print_table, titled
 from server.schemas import DEADLINE_DAYS, RunStatus, RunSummary
@@ -21,6 +22,10 @@ out_option = click.option("--out", type=FOLDER, help="Write the result here once
 @click.group()
 def command() -> None:
     """Submit, follow, list, fetch and cancel runs. Needs FEDVAL_TOKEN."""
+
+
+command.add_command(results.compare)
+command.add_command(results.download)
 
 
 @command.command()
@@ -72,8 +77,14 @@ def show(run_id: str) -> None:
 @command.command("list")
 @click.option("--study", help="Only the runs of this study.")
 @click.option("--state", type=click.Choice(STATES))
+@click.option("--search", help="Part of the study's title.")
+@click.option("--model", help="A model's name, which takes in its versions.")
+@click.option("--site", help="A site on the roster.")
+@click.option("--by", help="Who submitted it.")
+@click.option("--since", metavar="YYYY-MM-DD", help="The first day, in UTC.")
+@click.option("--until", metavar="YYYY-MM-DD", help="The last day, in UTC.")
 @click.option("--limit", type=click.IntRange(1, 1000), default=50, show_default=True)
-def list_(study: str | None, state: str | None, limit: int) -> None:
+def list_(**filters: Any) -> None:
     """List runs, newest first."""
     rows = (
         (
@@ -83,7 +94,7 @@ def list_(study: str | None, state: str | None, limit: int) -> None:
             run.state,
             titled(run.title, synthetic=run.synthetic, rehearsal=run.rehearsal),
         )
-        for run in Client().runs(study=study, state=state, limit=limit)
+        for run in Client().runs(**filters)
     )
     print_table(["run", "submitted", "by", "state", "study"], rows, empty="There are no runs.")
 

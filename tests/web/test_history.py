@@ -3,8 +3,10 @@ from datetime import UTC, datetime, timedelta
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from sklearn.metrics import roc_auc_score
 
+from fedval.cli import main
 from fedval_core.errors import FedvalError
 from server.drift import drift_figure
 from server.web import forms
@@ -99,3 +101,17 @@ def test_the_client_gives_frames_and_figures(served):
     assert validation.figure("roc").axes
     with pytest.raises(FedvalError, match="to approve the study"):
         client.validation(served.history.waiting, wait=0.1)
+
+
+def test_the_commands_filter_compare_and_download(served, tmp_path):
+    def runs(*arguments):
+        result = CliRunner().invoke(main, ["runs", *arguments], env=served.environment("auditor"))
+        assert result.exit_code == 0, result.output
+        return result.output
+
+    run = served.history.run
+    assert re.findall(r"run-\w+", runs("list", "--model", "again")) == [served.history.second]
+    assert re.search(r"Patients +900 +900 +0\n", runs("compare", run, run))
+    assert "roc.pdf" in runs("download", run)
+    runs("download", run, "roc.pdf", "--out", str(tmp_path))
+    assert (tmp_path / "roc.pdf").read_bytes().startswith(b"%PDF")
