@@ -141,7 +141,7 @@ def _field(model: Model, name: str, variable: Variable) -> dict[str, Any]:
 
 
 def _rule(expression: Expression | None) -> dict[str, Any] | None:
-    return expression and {"tree": _tree(expression.root), "names": expression.names}
+    return {"tree": _tree(expression.root), "names": expression.names} if expression else None
 
 
 def _tree(node: Node) -> str | float | list[Any]:
