@@ -40,9 +40,8 @@ def command() -> None:
 @click.option("--min-group", type=click.IntRange(1, 1000), default=5, show_default=True)
 def check(path: Path, min_group: int) -> None:
     """Check a study file, and say what it would take from each site. Needs no coordinator."""
-    from fedval_core.analysis.disclosure import describe
-
     from fedval.files import read_study
+    from fedval_core.analysis.disclosure import describe
 
     study = read_study(path)
     click.echo(f"{cell(study.title)}: the file is valid.")
