@@ -129,9 +129,7 @@ class Rehearsal:
         )
 
     def _start_sites(self, scratch: Path) -> None:
-        context: Any = multiprocessing.get_context(
-            "spawn" if sys.platform == "win32" else "forkserver"
-        )
+        context: Any = multiprocessing.get_context(_start_method())
         for number, (name, path) in enumerate(self.sites.items(), 1):
             # Not named after the site, whose name need not suit a file system.
             self.homes[name] = scratch / f"site-{number}"
@@ -195,9 +193,16 @@ def start_forkserver() -> None:
         wanted = _DESCRIPTORS if hard == resource.RLIM_INFINITY else min(_DESCRIPTORS, hard)
         if 0 <= soft < wanted:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-        forkserver.set_forkserver_preload(_PRELOAD)
-        with _environment():
-            forkserver.ensure_running()
+        if _start_method() == "forkserver":
+            forkserver.set_forkserver_preload(_PRELOAD)
+            with _environment():
+                forkserver.ensure_running()
+
+
+def _start_method() -> str:
+    # The fork server's socket lies in the temporary folder, and a socket's path must be short.
+    forks = sys.platform != "win32" and len(os.fsencode(tempfile.gettempdir())) <= 70
+    return "forkserver" if forks else "spawn"
 
 
 def _site_main(*arguments: Any) -> None:

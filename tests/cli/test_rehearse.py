@@ -5,8 +5,10 @@ import re
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -36,30 +38,32 @@ def sites(tmp_path, monkeypatch):
 
 
 @contextmanager
-def started(folder, *arguments):
+def started(folder, *arguments, scratch_name=""):
     """The command's process. Its output ends only when all that it started has ended too."""
-    (scratch := folder / "scratch").mkdir()
-    with subprocess.Popen(
-        [*FEDVAL, *arguments], cwd=folder, env=os.environ | {"TMPDIR": str(scratch)},
+    with tempfile.TemporaryDirectory(suffix=scratch_name) as scratch, subprocess.Popen(
+        [*FEDVAL, *arguments], cwd=folder, env=os.environ | {"TMPDIR": scratch},
         stdout=subprocess.PIPE, stderr=subprocess.STDOUT, encoding="utf-8", start_new_session=True,
     ) as process:  # fmt: skip
+        process.scratch = Path(scratch)
         try:
             yield process
         finally:
             process.kill()
-    assert not list(scratch.glob("*/site-*"))
+        process.wait()
+        assert not list(process.scratch.glob("*/site-*"))
 
 
-def rehearse(folder, sites):
+def rehearse(folder, sites, **more):
     (folder / "study.toml").write_text(STUDY)
     options = [f"--site={name}={path}" for name, path in sites.items()]
-    return started(folder, "rehearse", "study.toml", *options, "--out", "out")
+    return started(folder, "rehearse", "study.toml", *options, "--out", "out", **more)
 
 
-def test_a_rehearsal_gives_the_pooled_answer(tmp_path, sites):
+@pytest.mark.parametrize("scratch_name", ["", "too-long-for-a-socket" * 5])
+def test_a_rehearsal_gives_the_pooled_answer(tmp_path, sites, scratch_name):
     for stray in ("server", "site_agent", "pandas"):
         (tmp_path / f"{stray}.py").write_text("raise SystemExit('shadowed')")
-    with rehearse(tmp_path, sites) as process:
+    with rehearse(tmp_path, sites, scratch_name=scratch_name) as process:
         said = process.communicate(timeout=120)[0]
     assert process.returncode == 0, said
     with (tmp_path / "out/estimates.csv").open(encoding="utf-8-sig") as file:
@@ -108,7 +112,7 @@ def test_runs_can_be_repeated_and_a_dead_site_is_named(sites):
 @pytest.mark.parametrize("how", ["SIGINT", "SIGTERM", "SIGKILL"])
 def test_nothing_outlives_an_interrupted_rehearsal(tmp_path, sites, how):
     with rehearse(tmp_path, sites) as process:
-        while process.poll() is None and not list(tmp_path.glob("scratch/*/site-3/snapshots/*")):
+        while process.poll() is None and not list(process.scratch.glob("*/site-3/snapshots/*")):
             time.sleep(0.005)
         # Ctrl-C reaches the whole group, and kill only the one process.
         (os.killpg if how == "SIGINT" else os.kill)(process.pid, getattr(signal, how))
@@ -144,3 +148,16 @@ def test_the_demo_serves_its_run(tmp_path):
         process.communicate(timeout=60)
     assert process.returncode == 0
     assert json.loads((tmp_path / "fedval-demo/run.json").read_text())["run"] in runs.data.decode()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs process groups")
+def test_ctrl_c_while_the_sites_start_shows_no_traceback(sites, tmp_path):
+    (tmp_path / "study.toml").write_text(STUDY)
+    arguments = ["rehearse", "study.toml", "--site", f"a={sites['a']}", "--out", "out"]
+    with started(tmp_path, *arguments) as process:
+        while not (tmp_path / "out").exists() and process.poll() is None:
+            time.sleep(0.01)
+        os.killpg(process.pid, signal.SIGINT)
+        output = process.stdout.read()
+        assert process.wait() == 1
+    assert "Traceback" not in output
