@@ -6,17 +6,20 @@ ALIASES = {
     "sex": "gender|sexo|sexe|sesso|geschlecht|genero|demog_sex",
     "respiratory_rate": "rr|resp|resp rate|respirations|fr|frecuencia respiratoria|atemfrequenz"
     "|rr_vsorres|vital_rr",
-    "systolic_bp": "sbp|sysbp|systolic|bp systolic|pas|tas|systolisch|sysbp_vsorres"
+    "systolic_bp": "sbp|sysbp|systolic|bp systolic|pas|tas|systolisch|rr sys|sysbp_vsorres"
     "|vital_systolicbp",
-    "diastolic_bp": "dbp|diabp|diastolic|bp diastolic|pad|tad|diastolisch|admission_diabp_vsorres"
-    "|vital_diastolicbp",
+    "diastolic_bp": "dbp|diabp|diastolic|bp diastolic|pad|tad|diastolisch|rr dia|diabp_vsorres"
+    "|admission_diabp_vsorres|vital_diastolicbp",
     "heart_rate": "hr|pulse|pulse rate|puls|fc|frecuencia cardiaca|herzfrequenz"
     "|hr_vsorres|vital_hr",
     "temperature": "temp|bt|temperatura|temperatur|temp_vsorres|vital_highesttem",
     "spo2": "sao2|sato2|o2 sat|sats|saturation|saturacion|oxy_vsorres|vital_spo2room"
     "|vital_o2supp_spo2",
     "gcs": "glasgow|gcs total|glasgow coma score|daily_gcs_vsorres|vital_gcs",
-    "comorbidities": "comorbidity count|number of comorbidities|comorbilidades|no comorbilidades",
+    "confusion": "confused|new confusion|altered mental status|verwirrtheit|verwirrt|confusione"
+    "|confusão|confusion_ceoccur_v2",
+    "comorbidities": "comorbidity count|number of comorbidities|comorbilidades|no comorbilidades"
+    "|komorbiditäten",
     "urea": "bun|urea nitrogen|blood urea nitrogen|harnstoff|urée|ureia|daily_bun_lborres"
     "|labs_ureanitro",
     "crp": "pcr|proteina c reactiva|daily_crp_lborres|labs_crp",
@@ -35,7 +38,10 @@ PATIENT = "patient id|patient|mrn|record id|id|subjid"
 ADMISSION_DATE = (
     "admission date|date of admission|admitted|fecha de ingreso|aufnahmedatum|hostdat|pres_date"
 )
-DEATH = "died|death|dead|deceased|mortality|falleció|muerte|verstorben|outcome|dsterm|outco_outcome"
+DEATH = (
+    "died|death|dead|deceased|mortality|falleció|fallecido|muerte|décès|óbito|verstorben|outcome"
+    "|dsterm|outco_outcome"
+)
 
 _OUTCOME = "In ISARIC's forms 1 is discharged alive and 4 is died; 2 and 3 do not mean survival."
 _SEX = "In ISARIC's forms 1 is male and 2 is female."

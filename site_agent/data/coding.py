@@ -17,7 +17,7 @@ from site_agent.data.numbers import NumberReader, comma_numbers, plain_numbers
 from site_agent.data.site_file import Entry
 from site_agent.data.spelling import BLANKS, Spellings, is_blank, is_empty, text_of
 from site_agent.data.table import ColumnBuilder, Table
-from site_agent.data.units import UNSTATED, Units, converts, doubt
+from site_agent.data.units import FEWEST_TO_BE_SURE, UNSTATED, Units, converts, doubt
 
 MAX_BAD_SHARE = 0.1
 _ROUNDED_BY_A_SPREADSHEET = re.compile(r"\d([.,]\d{1,5})?E\+\d\d")
@@ -304,13 +304,19 @@ class Coder:
         kept = ~np.isnan(values) & ~np.isnan(plain)
         nines = kept & np.isin(np.abs(plain), [99, 999, 9999, 99999])
         others = plain[kept & ~nines]
-        for code in np.unique(plain[nines]) if len(others) else ():
+        meant = plain_numbers(list(self.entry.values.values()))
+        for code in np.setdiff1d(plain[nines], meant) if len(others) else ():
             rows = self.counts[nines & (plain == code)].sum()
-            if rows >= 3 and abs(code) > 1.5 * max(np.max(others * np.sign(code)), 0):
-                self._warn(
-                    f"{code:g} is in {rows:,} rows, far from all other values. If it stands for "
-                    "no value, list it under `missing`."
-                )
+            if rows < 3 or abs(code) <= 1.5 * max(np.max(others * np.sign(code)), 0):
+                continue
+            text = (
+                f"{code:g} is in {rows:,} rows, far from all other values. If it stands for no "
+                f"value, set missing = [{code:g}]. If it is a measurement, set "
+                f"values = {{ {code:g} = {code:g} }}."
+            )
+            if self.counts[kept & ~nines].sum() >= FEWEST_TO_BE_SURE:
+                raise CellError(text)
+            self._warn(text)
 
     def _judge_unit(self, values: Array, unit: Unit) -> None:
         standard = STANDARD.get(self.name)

@@ -140,7 +140,10 @@ def _to_list(study: Study, found: Mapping[str, int], site: SiteFile) -> dict[str
         if name in found or sources is None or not at_hand:
             names[name] = ""
         else:
-            names[name] = f"{name} has no column, so it is taken as: {derivable[name].text}"
+            names[name] = (
+                f"{name} has no column, so it is taken as: {derivable[name].text}. If the export "
+                f'does record it, add {name} = "Its name".'
+            )
             names |= dict.fromkeys(sources, "")
     return {name: note for name, note in names.items() if name not in site.absent}
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from fedval_core.study.expressions import Expression, parse
 from fedval_core.study.study import Study
 from fedval_core.study.variables import FALLBACKS, STANDARD, Variable
+from site_agent.data.aliases import ALIASES
 from site_agent.data.errors import DataError, listed, quoted
 from site_agent.data.site_file import Entry, SiteFile
 from site_agent.data.spelling import name_key, text_of
@@ -162,7 +163,8 @@ class Matcher:
                 plan.absent.append(name)
             elif fallback and all([locate(source) for source in fallback.names]):  # noqa: C419
                 plan.derived[name] = fallback
-                if close := nearest(name, header, 0.8):
+                names = [name, *filter(None, ALIASES.get(name, "").split("|"))]
+                if close := next(filter(None, (nearest(n, header, 0.8) for n in names)), None):
                     plan.warnings.append(
                         f"{name} is taken as {fallback.text}, and column {quoted(close)} is not "
                         f"read. If that holds it, add {name} = {quoted(close)} under [columns]."

@@ -104,29 +104,41 @@ _TYPICAL = {
     "diastolic_bp": Typical((30, 200), (20, 200), 'unit = "kPa", or factor = 10 for cmHg'),
 }
 FEWEST_TO_JUDGE = 20
+# In fewer values than this, chance alone can put a median outside its likely bounds.
+FEWEST_TO_BE_SURE = 50
 
 
 class Doubt(NamedTuple):
-    certain: bool
+    certain: bool  # enough so that the site must state the unit
     text: str
 
 
 def doubt(name: str, unit: str, heading: str, values: Array, counts: Array) -> Doubt | None:
     """What suggests another unit, in values that are all within the variable's range."""
-    if (name not in _TYPICAL and name != "crp") or counts.sum() < FEWEST_TO_JUDGE:
+    total = counts.sum()
+    if (name not in _TYPICAL and name != "crp") or total < FEWEST_TO_JUDGE:
         return None
     order = np.argsort(values)
-    share = np.cumsum(counts[order]) / counts.sum()
-    median, high = values[order][np.searchsorted(share, [0.5, 0.99])]
+    share = np.cumsum(counts[order]) / total
+    median, high, highest = values[order][np.searchsorted(share, [0.5, 0.95, 0.99])]
     confirm = f'If it is in {unit}, set unit = "{unit}".'
+    certain = total >= FEWEST_TO_BE_SURE
     if name == "crp":
-        # Among the acutely ill, some always have well over 60 mg/L.
+        # Among the acutely ill, many have well over 60 mg/L, and hardly any 60 mg/dL.
+        if highest >= 60 and high >= 45:
+            return None
         text = 'Nearly all values are below 60 mg/L. If they are in mg/dL, set unit = "mg/dL".'
-        return Doubt(False, f"{text} {confirm}") if high < 60 else None
+        return Doubt(certain, f"{text} {confirm}")
     typical = _TYPICAL[name]
     if typical.likely[0] <= median <= typical.likely[1]:
         return None
-    certain = not typical.possible[0] <= median <= typical.possible[1]
+    # In few values, the sign test at three standard errors, against bounds a fifth wider.
+    beyond = (values < typical.likely[0] / 1.2) | (values > typical.likely[1] * 1.2)
+    certain |= counts[beyond].sum() > (total + 3 * np.sqrt(total)) / 2
+    if name == "urea" and median > typical.likely[1]:
+        # However ill a cohort, some have under 5 mmol/L. Hardly anyone has under 5 mg/dL of BUN.
+        certain &= counts[values < 5].sum() < 0.05 * total
+    certain |= not typical.possible[0] <= median <= typical.possible[1]
     certain |= name == "urea" and bool(_NITROGEN.search(heading))
     text = f"The median, {median:.3g} {unit}, suggests another unit. Consider {typical.instead}."
     return Doubt(certain, f"{text} {confirm}")

@@ -104,6 +104,8 @@ def test_confusion_comes_from_gcs_only_where_it_has_no_column(tmp_path):
 def test_a_column_that_a_fallback_passes_over_is_mentioned(tmp_path):
     data = load_text(tmp_path, "hypercapnia,died\n1,0\n", study_of(hypercapnic=None))
     assert "'hypercapnia' is not read" in data.warnings[0]
+    data = load_text(tmp_path, "gcs,Verwirrtheit,died\n15,ja,0\n", study_of(confusion=None))
+    assert "'Verwirrtheit' is not read" in data.warnings[0]
 
 
 def test_comorbidities_are_counted_from_all_eleven(tmp_path):

@@ -122,6 +122,28 @@ def test_a_wrong_unit_stops_where_certain_and_warns_where_likely(tmp_path):
     assert not load_column(tmp_path, "urea", [4, 6, 20] * 10).warnings
 
 
+@pytest.mark.parametrize(
+    ("name", "cells", "own_unit"),
+    [
+        ("crp", [0.4, 2, 7.5, 12, 28] * 10, "mg/L"),
+        ("crp", [0.4, 2, 7.5, 12, 28] * 10 + [62], "mg/L"),
+        ("urea", [7, 10, 13, 18, 40] * 10, "mmol/L"),
+        ("urea", range(12, 33), "mmol/L"),
+        ("glucose", [0.9, 1.1, 2.4, 2.6, 3.5] * 10, "mmol/L"),
+        ("lymphocytes", [3, 5, 7, 9, 14] * 10, "10^9/L"),
+    ],
+)
+def test_values_that_point_to_another_unit_need_a_stated_one(tmp_path, name, cells, own_unit):
+    with stops("If it is in .*, set unit = "):
+        load_column(tmp_path, name, cells)
+    assert not assert_column(tmp_path, name, cells, list(cells), unit=own_unit).warnings
+
+
+def test_the_urea_of_a_very_ill_cohort_is_not_taken_for_bun(tmp_path):
+    cells = [3, 4.5, 6, 9, 12, 13, 15, 19, 26, 40] * 10
+    assert "BUN mg/dL" in assert_column(tmp_path, "urea", cells, cells).warnings[0]
+
+
 def test_bun_in_the_heading_makes_a_likely_unit_certain(tmp_path):
     with stops("BUN mg/dL"):
         load_column(tmp_path, "urea", range(6, 30), heading="BUN")
@@ -145,6 +167,15 @@ def test_fractions_under_a_heading_of_percentages_stop(tmp_path):
 def test_a_likely_code_for_missing_within_the_range_is_mentioned(tmp_path):
     assert "999 is in 3 rows" in load_column(tmp_path, "crp", [5, 300] + [999] * 3).warnings[0]
     assert not load_column(tmp_path, "spo2", [90, 95] + [99] * 3).warnings
+
+
+@pytest.mark.parametrize("code", [999, -99])
+def test_nines_far_from_many_values_stop_the_site_until_explained(tmp_path, code):
+    cells = [*range(60), *[code] * 3]
+    with stops(f"{code} is in 3 rows"):
+        load_column(tmp_path, "x", cells, "number")
+    assert_column(tmp_path, "x", cells, [*range(60), *[NAN] * 3], "number", missing=[code])
+    assert_column(tmp_path, "x", cells, cells, "number", values={str(code): code})
 
 
 def test_bad_numbers_are_missing_up_to_a_tenth_of_the_filled_cells(tmp_path):
