@@ -14,6 +14,15 @@ MAX_CHARACTERS = 1_000_000
 # tomllib's time grows with the square of a key's parts.
 _LONG_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){40}""")
 
+_TOML_FIXES = {
+    "Invalid value": 'Put text in straight quotes, as in "died", and true and false in lower case.',
+    "Expected '=' after a key": 'Write key = value, with quotes round a key such as "age >= 65".',
+    "Cannot overwrite a value": "This key is given twice. Keep one.",
+    "Cannot declare": "This table is given twice. Join the two, or rename one.",
+    "Unescaped '\\'": "Write a Windows path with / in place of each backslash.",
+    "Invalid hex value": "Write a Windows path with / in place of each backslash.",
+}
+
 
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence, with its leading space, that offers the nearest known word; or nothing."""
@@ -56,7 +65,8 @@ def read_toml(text: str) -> dict[str, Any]:
         # Encoding refuses half a surrogate pair, which no file or database could hold.
         return tomllib.loads(text.encode().decode())
     except (ValueError, RecursionError) as error:
-        raise StudyError(f"This is not valid TOML: {error}.") from None
+        fixes = [fix for start, fix in _TOML_FIXES.items() if str(error).startswith(start)]
+        raise StudyError(" ".join([f"This is not valid TOML: {error}.", *fixes])) from None
 
 
 def validate(section: type[S], data: Any, *, place: str = "") -> S:

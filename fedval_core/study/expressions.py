@@ -92,9 +92,12 @@ def _syntax_tree(text: str) -> ast.expr:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(line, mode="eval").body
     except (SyntaxError, ValueError, RecursionError, MemoryError):
-        raise StudyError(
-            "the syntax is wrong. Check the brackets and quotes, and write == for equals."
-        ) from None
+        fix = "Check the brackets and quotes, and write == for equals"
+        if {"AND", "OR", "NOT", "IN"} & set(line.split()):
+            fix = "Write 'and', 'or', 'not' and 'in' in lower case"
+        elif {"≥", "≤", "≠"} & set(line):
+            fix = "Write >= for ≥, <= for ≤, and != for ≠"
+        raise StudyError(f"the syntax is wrong. {fix}.") from None
     # The lines have been joined, so a comment would swallow all those after it.
     if b"#" in line.encode()[tree.end_col_offset :]:
         raise StudyError("there is a # comment. Move it outside the quotes.")

@@ -146,6 +146,11 @@ def test_a_saved_model_keeps_its_own_variables():
     ("text", "message"),
     [
         ("title = ", "not valid TOML"),
+        ("outcome = “died”", "straight quotes"),
+        ('title = "a"\ntitle = "b"\n', "given twice"),
+        ('[models.a]\nfile = "C:\\models\\a.toml"', "Windows path"),
+        ('include = ["age > 1 AND age < 9"]\n' + CURB, "lower case"),
+        ('include = ["age ≥ 18"]\n' + CURB, "Write >= for"),
         ("", "models: this key is needed"),
         ("format = 2\nnovelty = 1\n" + CURB, "Upgrade fedval"),
         ('title = ""\n' + CURB, "title: this must be one line of 1 to 300 characters"),
