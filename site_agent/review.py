@@ -6,6 +6,13 @@ from fedval_core.analysis.disclosure import describe
 from fedval_core.protocol.messages import fingerprint
 from site_agent.steward import Review
 
+_BESIDES_NUMBERS = [
+    "This site's public keys and min_group; your decision, any reason that you type with it, and "
+    "whether a standing rule made it.",
+    "Any fault, as a fixed code with at most a variable's name.",
+    "The agent's network address, when it is online, and how long it takes to answer.",
+]
+
 
 def sections(review: Review) -> Iterator[tuple[str, list[str]]]:
     """Headings and their lines. Much of the text is the coordinator's, and is not yet escaped."""
@@ -21,6 +28,7 @@ def sections(review: Review) -> Iterator[tuple[str, list[str]]]:
         ),
         f"Outcome, as computed: {study.outcome.text}",
         f"Patients: {' and '.join(f'({each})' for each in study.file.include) or 'all rows'}",
+        *["Visits: only each patient's first"] * bool(study.file.first_visit),
         f"Models: {', '.join(study.models)}",
         *(f"Outcome for {n}: {m.use.outcome}" for n, m in study.models.items() if m.use.outcome),
         *(f"For {n}, only: {text}" for n, m in study.models.items() for text in m.use.include),
@@ -32,6 +40,7 @@ def sections(review: Review) -> Iterator[tuple[str, list[str]]]:
     if review.export:
         yield "Data that an approval covers", list(_data(review))
     yield "Numbers that leave this site", describe(study, review.min_group)
+    yield "What else the coordinator learns", _BESIDES_NUMBERS
     if review.export:
         yield "Near-repeats of earlier releases", review.repeats or ["None found."]
     if review.obstacles:
@@ -54,13 +63,16 @@ def _roster(review: Review) -> Iterator[str]:
 
 
 def _variables(review: Review) -> Iterator[str]:
-    absent = review.export.data.absent if review.export else ()
+    data = review.export.data if review.export else None
+    absent = data.absent if data else ()
     for name, variable in review.study.variables.items():
         notes = [variable.unit or variable.type]
         notes += ["outcome"] * (name in review.study.outcome_variables)
         notes += ["only to find repeat visits here"] * (variable.type == "identifier")
         notes += ["absent here, which the other sites are told"] * (name in absent)
-        yield f"{name} ({'; '.join(notes)})"
+        # A derived variable is read from columns that the study does not name.
+        source = f": {data.sources[name]}" if data and name not in absent else ""
+        yield f"{name} ({'; '.join(notes)}){source}"
 
 
 def _data(review: Review) -> Iterator[str]:

@@ -35,6 +35,7 @@ def test_a_review_says_who_asks_what_of_whom(site):
     site.coordinator.tasks = [offer]
     shown = site.command("review")
     expected = ["Asked by: ana", "urea (mmol/L)", "died (boolean; outcome)", "300 rows", "NEW"]
+    expected += ["urea (mmol/L): column 'urea'", "network address", "fixed code"]
     expected += [f"{fingerprint(peer.identity_key)}  {peer.name}" for peer in offer.roster]
     for words in expected + describe(load_study(STUDY), 5):
         assert words in shown
