@@ -2,6 +2,7 @@
 
 import json
 import re
+import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -11,7 +12,7 @@ import click
 from fedval_core.errors import FedvalError, StudyError
 
 if TYPE_CHECKING:
-    from fedval_core.results import Result
+    from fedval_core.results import Result, Update
     from fedval_core.study.study import Study
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -92,6 +93,49 @@ def parse_sites(entries: Iterable[str]) -> dict[str, Path]:
     return sites
 
 
+def check_out(out: Path) -> None:
+    """Refuse, before the work is done, a folder that could not take its result."""
+    nearest = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise FedvalError(
+            f"--out {out}: cannot write in {nearest} ({error.strerror}). Choose another folder."
+        ) from None
+
+
+def _remove_stale_models(out: Path, study: "Study") -> None:
+    """Left in place, the model files of an earlier result would pass for the new one's."""
+    from fedval_core.results import Result
+
+    try:
+        earlier = Result.model_validate_json((out / "result.json").read_bytes())
+        run_id = json.loads((out / "run.json").read_bytes()).get("run", "local")
+    except (OSError, ValueError):
+        return
+    lineages = [each.model.file.lineage for each in study.models.values()]
+    if any(lineage and lineage.run == run_id for lineage in lineages):
+        return  # the study may read them
+    for name, update in _model_files(earlier).items():
+        # One that has been edited is the user's.
+        if (out / name).is_file() and (out / name).read_bytes() == update.file_text(
+            run_id
+        ).encode():
+            (out / name).unlink()
+
+
+def _model_files(result: "Result") -> dict[str, "Update"]:
+    files: dict[str, Update] = {}
+    for update in result.updates:
+        name = f"{update.model} {update.method} {update.term}"
+        stem = re.sub(r"[^\w.]+", "-", name).strip("-.")[:120]
+        # Different names can come to the same file name, on Windows by case alone.
+        while f"models/{stem}.toml".casefold() in map(str.casefold, files):
+            stem += "_"
+        files[f"models/{stem}.toml"] = update
+    return files
+
+
 def write_outputs(result: "Result", out: Path, *, run: Mapping[str, Any]) -> None:
     """`run` goes into run.json; its `run`, if any, is the run's id."""
     from fedval_core.report.estimates import estimates_csv
@@ -99,22 +143,16 @@ def write_outputs(result: "Result", out: Path, *, run: Mapping[str, Any]) -> Non
 
     run_id = str(run.get("run", "local"))
     files = {
-        "estimates.csv": estimates_csv(result),
         "result.json": result.model_dump_json(),
+        "estimates.csv": estimates_csv(result),
         "run.json": json.dumps({"rounds": result.rounds, **run}, indent=2) + "\n",
+        "report.html": render_report(result, run=run_id),
+        **{name: update.file_text(run_id) for name, update in _model_files(result).items()},
     }
-    for update in result.updates:
-        stem = re.sub(r"[^\w.]+", "-", f"{update.model} {update.method} {update.term}").strip("-.")[
-            :120
-        ]
-        # Different names can come to the same file name, on Windows by case alone.
-        while f"models/{stem}.toml".casefold() in map(str.casefold, files):
-            stem += "_"
-        files[f"models/{stem}.toml"] = update.file_text(run_id)
+    _remove_stale_models(out, result.study)
     for name, text in files.items():
         (out / name).parent.mkdir(parents=True, exist_ok=True)
         (out / name).write_text(text, encoding="utf-8", newline="")
-    (out / "report.html").write_text(render_report(result, run=run_id), encoding="utf-8")
 
 
 def print_summary(result: "Result") -> None:
@@ -138,6 +176,10 @@ def print_summary(result: "Result") -> None:
     measures = ("n", "events", *_SUMMARY)
     rows = [[name, *(shown(name, measure) for measure in measures)] for name in study.models]
     print_table(["Model", "n", "Events", *_SUMMARY.values()], rows, empty="")
+    for name in study.models:
+        found = [result.estimate(name, measure) for measure in measures]
+        for reason in dict.fromkeys(e.note for e in found if e and e.estimate is None and e.note):
+            click.echo(printable(f"{name}: not estimable: {reason}"))
     for note in result.notes:
         if note.warning:
             click.secho(printable(f"{note.model or 'Note'}: {note.text}"), fg="yellow")

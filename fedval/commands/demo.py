@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from fedval.commands import rehearse
-from fedval.files import read_study
+from fedval.files import check_out, read_study
 from fedval.rehearsal import Rehearsal
 
 
@@ -27,6 +27,7 @@ def command(out: Path, serve: bool) -> None:
     click.echo("Starting a coordinator and seven synthetic hospitals on this machine.", err=True)
     with tempfile.TemporaryDirectory(prefix="fedval-demo-") as folder:
         study, sites = read_study(demo_study_path()), write_hospitals(Path(folder))
+        check_out(out)
         with Rehearsal(study, sites, out=out, listed=serve) as rehearsal:
             rehearse.report(rehearse.run(rehearsal), out)
             if serve:

@@ -5,7 +5,14 @@ from pathlib import Path
 
 import click
 
-from fedval.files import analysis_options, parse_sites, print_summary, read_study, write_outputs
+from fedval.files import (
+    analysis_options,
+    check_out,
+    parse_sites,
+    print_summary,
+    read_study,
+    write_outputs,
+)
 
 
 @click.command("local")
@@ -16,6 +23,7 @@ def command(study: Path, sites: tuple[str, ...], out: Path, min_group: int) -> N
     from site_agent.terminal import printable
 
     plan = read_study(study)
+    check_out(out)
     data = {name: load_site(path, plan) for name, path in parse_sites(sites).items()}
     for name, site in data.items():
         for remark in site.remarks:

@@ -3,11 +3,19 @@
 import gc
 import signal
 import sys
+from multiprocessing import resource_tracker
 from pathlib import Path
 
 import click
 
-from fedval.files import analysis_options, parse_sites, print_summary, read_study, write_outputs
+from fedval.files import (
+    analysis_options,
+    check_out,
+    parse_sites,
+    print_summary,
+    read_study,
+    write_outputs,
+)
 from fedval.rehearsal import Outcome, Rehearsal, start_forkserver
 from site_agent.terminal import printable
 
@@ -17,9 +25,9 @@ from site_agent.terminal import printable
 def command(study: Path, sites: list[str], out: Path, min_group: int) -> None:
     """Run STUDY with masking, through a coordinator and one agent process for each site."""
     prepare()
-    with Rehearsal(
-        read_study(study), parse_sites(sites), min_group=min_group, out=out
-    ) as rehearsal:
+    plan = read_study(study)
+    check_out(out)
+    with Rehearsal(plan, parse_sites(sites), min_group=min_group, out=out) as rehearsal:
         outcome = run(rehearsal)
     report(outcome, out)
 
@@ -27,7 +35,14 @@ def command(study: Path, sites: list[str], out: Path, min_group: int) -> None:
 def prepare() -> None:
     # As on Ctrl-C, stop the sites and remove their copies of the data.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    start_forkserver()
+    if sys.platform != "win32":
+        resource_tracker.ensure_running()  # first, since it unblocks signals
+        # The fork server inherits the mask, so Ctrl-C cannot break into its imports.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        try:
+            start_forkserver()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def run(rehearsal: Rehearsal) -> Outcome:

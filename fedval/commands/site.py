@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from fedval.files import print_summary, read_study, write_outputs
+from fedval.files import check_out, print_summary, read_study, write_outputs
 from fedval_core.errors import FedvalError
 from site_agent.terminal import printable
 
@@ -81,7 +81,10 @@ def check(study: Path, path: Path, all_rows: bool) -> None:
         if lines := list(section):
             click.secho(title, bold=True)
             click.echo("".join(f"  {printable(line)}\n" for line in lines))
-    click.echo("The data can be used. Nothing was sent.")
+    if any(patients for _, patients in flow[-len(plan.models) :]):
+        click.echo("The data can be used. Nothing was sent.")
+    else:
+        click.echo("The data can be read, but no model can score any patient. Nothing was sent.")
 
 
 def _flow(flow: list[tuple[str, int]], models: int) -> Iterator[str]:
@@ -146,9 +149,10 @@ def report(study: Path, path: Path, out: Path, name: str | None) -> None:
     from site_agent.data.load import load_site
 
     plan = read_study(study)
+    check_out(out)
     data = load_site(path, plan)
-    for warning in data.warnings:
-        click.echo(printable(warning), err=True)
+    for remark in data.remarks:
+        click.echo(printable(remark), err=True)
 
     from fedval.local import validate
 

@@ -151,7 +151,8 @@ def test_the_demo_serves_its_run(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs process groups")
-def test_ctrl_c_while_the_sites_start_shows_no_traceback(sites, tmp_path):
+def test_ctrl_c_while_the_sites_start_shows_no_traceback(sites, tmp_path_factory):
+    tmp_path = tmp_path_factory.mktemp("c")
     (tmp_path / "study.toml").write_text(STUDY)
     arguments = ["rehearse", "study.toml", "--site", f"a={sites['a']}", "--out", "out"]
     with started(tmp_path, *arguments) as process:

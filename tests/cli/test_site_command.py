@@ -136,3 +136,10 @@ def test_the_manual_has_every_setting_and_its_examples_are_site_files(tmp_path):
     for example in examples:
         (tmp_path / "site.toml").write_text(example, encoding="utf-8")
         read_site_file(tmp_path / "site.toml")
+
+
+def test_check_says_when_no_patient_can_be_scored(tmp_path):
+    (study := tmp_path / "study.toml").write_text('outcome = "died"\n[models.m]\npredicted = "p"\n')
+    (export := tmp_path / "export.csv").write_text("p,died\n0.1,\n0.2,\n")
+    shown = CliRunner().invoke(main, ["site", "check", str(study), str(export)]).output
+    assert "no model can score any patient" in shown
