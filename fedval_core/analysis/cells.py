@@ -39,6 +39,25 @@ def merge_toward_middle(counts: Array, min_group: int) -> Array:
     return np.array(lower + upper[:0:-1])
 
 
+def merge_pair(pair: Array, min_group: int) -> Array:
+    """Cells for two rows whose total is already known in every column."""
+    starts = merge_toward_middle(pair, min_group)
+    while len(starts) > 1 and (exposed := subtractable(pair, starts, min_group)).size:
+        cell = exposed[0]
+        starts = np.delete(starts, cell + 1 if 2 * cell + 1 < len(starts) else cell)
+    return starts
+
+
+def subtractable(pair: Array, starts: Array, min_group: int) -> Array:
+    """The cells in which a row has only a few patients in the columns that both rows occupy.
+
+    The totals of the other row's columns, less that row's own, would be those patients'.
+    """
+    shared = np.add.reduceat(pair * (pair > _SLACK).all(axis=0), starts, axis=1)
+    sparse = (shared > _SLACK) & (shared < min_group - _SLACK) & (min_group > 1)
+    return np.flatnonzero(sparse.any(axis=0))
+
+
 def cut_where_allowed(counts: Array, wanted: Iterable[int], min_group: int) -> Array:
     """Start a cell at each wanted column in turn, unless that would leave a sparse one."""
     before = _running(counts).tolist()

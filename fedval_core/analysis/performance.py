@@ -19,7 +19,7 @@ _POISSON_UPPER_LIMIT_OF_ZERO = -math.log(0.025)
 
 def patients(view: Scored) -> Analysis[Value]:
     yield from ()
-    return Value(view.patients if view.patients or not view.note else math.nan)
+    return Value(view.patients) if view.patients or not view.note else blank(view.note)
 
 
 def events(view: Scored) -> Analysis[Value]:

@@ -1,5 +1,6 @@
 """A model's patients split by a subgroup, under the small-group rule."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -27,12 +28,15 @@ def split(
     np.add.at(joined, home, histogram)
     by_cell = np.add.reduceat(joined, [0, *(view.key.cuts or ())], axis=1)
     if view.tabled:
-        starts = cells.merge_toward_middle(by_cell, min_group)
+        by_level = _merged(by_cell, min_group)[0]
     else:
-        starts = cells.cut_where_allowed(by_cell, treated_from.tolist(), min_group)
+        by_level, wanted = {}, treated_from
+        for level, pair in _against_the_rest(by_cell):
+            by_level[level] = wanted = cells.cut_where_allowed(pair, wanted.tolist(), min_group)
 
     views = []
     for level, name in enumerate(levels):
+        starts = by_level[level]
         members = np.flatnonzero(home == level)
         population = replace(view.population, subgroup=subgroup, levels=tuple(members.tolist()))
         part, subset = ("subgroup", subgroup, level), f"{subgroup}:{name}"
@@ -58,6 +62,28 @@ def split(
     return views
 
 
+def _against_the_rest(by_cell: Array) -> Iterator[tuple[int, Array]]:
+    """Each level, from the largest down, beside all the patients who come after it.
+
+    A level's outcomes give those of that rest by subtraction, and no more. So if each level's
+    cells are unions of the one's before, a rare level need not coarsen the common ones.
+    """
+    order = np.argsort(-by_cell[:-1].sum(axis=1), kind="stable")
+    for place, level in enumerate(order.tolist()):
+        yield level, np.array([by_cell[level], by_cell[[*order[place + 1 :], -1]].sum(axis=0)])
+
+
+def _merged(by_cell: Array, min_group: int) -> tuple[dict[int, Array], bool]:
+    """Each level's cells of a tabled score, and whether even these expose a few patients."""
+    by_level, starts, exposed = {}, np.arange(by_cell.shape[1]), False
+    for level, pair in _against_the_rest(by_cell):
+        known = np.add.reduceat(pair, starts, axis=1)
+        own = cells.merge_pair(known, min_group)
+        exposed |= bool(cells.subtractable(known, own, min_group).size)
+        by_level[level] = starts = starts[own]
+    return by_level, exposed
+
+
 def _homes(view: Scored, by_cell: Array) -> Array:
     """The level that each is counted with: itself or, if too sparse, the largest."""
     totals = by_cell.sum(axis=1)
@@ -68,9 +94,17 @@ def _homes(view: Scored, by_cell: Array) -> Array:
     for level in np.argsort(totals, kind="stable") if view.tabled else ():
         joined = np.zeros_like(by_cell)
         np.add.at(joined, home, by_cell)
-        merged = np.add.reduceat(joined[largest], cells.merge_toward_middle(joined, view.min_group))
-        added_ties = (merged @ merged - joined[largest] @ joined[largest]) / merged.sum() ** 2
-        if added_ties < _TOO_MANY_TIES or totals[level] > _NEGLIGIBLE * totals[largest]:
+        by_level, exposed = _merged(joined, view.min_group)
+        common = np.flatnonzero(joined[:-1].sum(axis=1) > _NEGLIGIBLE * totals[largest])
+        ties = max(_added_ties(joined[each], by_level[each]) for each in common)
+        worth_it = ties < _TOO_MANY_TIES or totals[level] > _NEGLIGIBLE * totals[largest]
+        if worth_it and not exposed:
             break
         home[level] = largest
     return home
+
+
+def _added_ties(sizes: Array, starts: Array) -> float:
+    """The share of pairs of patients that merging makes equal."""
+    merged = np.add.reduceat(sizes, starts)
+    return (merged @ merged - sizes @ sizes) / sizes.sum() ** 2

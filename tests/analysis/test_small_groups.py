@@ -154,11 +154,58 @@ def test_a_subgroups_score_table_leaves_no_small_group_by_subtraction():
         (each for each in tables if not each[0].population.subgroup), key=lambda t: t[1].size
     )
     levels = [each for each in tables if each[0].population.subgroup]
-    (cuts,) = {query.keys[0].cuts for query, _ in levels}
-    starts = [0, *(whole[0].keys[0].cuts.index(cut) + 1 for cut in cuts)]
-    rest = np.add.reduceat(whole[1], starts) - sum(sizes for _, sizes in levels)
     assert len(levels) == 3
-    assert np.all((rest == 0) | (rest >= 5))
+    cuts, rest = whole[0].keys[0].cuts, whole[1]
+    for query, sizes in sorted(levels, key=lambda each: -len(each[1])):
+        starts = [0, *(cuts.index(cut) + 1 for cut in query.keys[0].cuts)]
+        cuts, rest = query.keys[0].cuts, np.add.reduceat(rest, starts) - sizes
+        assert np.all((rest == 0) | (rest >= 5))
+
+
+def by_ward_and_score(counts):
+    """A study and patients with these numbers at each score, in wards a, b and c."""
+    pairs = [pair for pair, count in np.ndenumerate(counts) for _ in range(count)]
+    rows = cohort(len(pairs))
+    rows[["ward", "x1"]] = np.array(pairs, float)
+    model = "[models.m]\npoints = { x1 = 1 }\nrisk = { 0 = 0.1, 1 = 0.2, 2 = 0.3, 3 = 0.4 }"
+    return study(model, '[subgroups]\nward = "ward"'), rows
+
+
+@pytest.mark.parametrize(
+    "counts",
+    [
+        [[2, 50, 60, 70], [30, 0, 0, 0]],  # score 0 less ward b is two patients
+        [[40, 30, 2, 60], [20, 20, 30, 0]],  # so are ward a's top two scores less score 3
+        [[0, 22, 29, 32], [5, 2, 1, 0]],
+    ],
+)
+def test_a_level_that_lacks_some_scores_exposes_nobody_in_the_others(counts):
+    (plan, rows), transcript = by_ward_and_score(np.array(counts)), []
+    run(plan, rows, min_group=5, transcript=transcript)
+    counted = []
+    for query in (each for round_, _ in transcript for each in round_.queries.values()):
+        if isinstance(query, Count) and query.groups and query.keys[0].column == "score:m":
+            key, levels = query.keys[0], query.population.levels or (0, 1)
+            cell = np.searchsorted(key.cuts, (rows.x1 - key.start) / key.step, "right")
+            counted += [rows.ward.isin(levels) & (cell == each) for each in range(key.slots)]
+    known = np.array(counted, float)
+    groups = [np.array(each) for each in rows.groupby(["ward", "x1"]).indices.values()]
+    small = [each for each in groups if len(each) < 5]
+    for chosen in [*small, np.concatenate(small)]:
+        target = 1.0 * np.isin(np.arange(len(rows)), chosen)
+        assert not np.allclose(target @ np.linalg.pinv(known) @ known, target)
+
+
+def test_a_rare_level_keeps_its_own_patients_and_does_not_coarsen_a_common_one():
+    counts = np.array([[2000, 1000, 500, 200], [10, 100, 200, 60], [1, 6, 6, 30]])
+    plan, rows = by_ward_and_score(counts)
+    result = run(plan, rows, min_group=5)
+    for level, name in enumerate("abc"):
+        events = result.estimate("m", "events", subset=f"ward:{name}").estimate
+        assert events == rows.died[rows.ward == level].sum()
+    common = rows[rows.ward == 0]
+    found = result.estimate("m", "auc", subset="ward:a").estimate
+    assert found == approx(roc_auc_score(common.died, common.x1))
 
 
 @pytest.mark.parametrize("unknown", [2, 7])
