@@ -14,7 +14,7 @@ from fedval_core.study.study import Study
 
 CURVE_THRESHOLDS = np.arange(1, 100) / 100
 MAX_DECIMALS = 3
-_OCTAVES = 2.0 ** np.arange(-20, 45)
+_OCTAVES = 2.0 ** np.arange(-60, 80)
 # Slot i of a magnitude histogram lies between edges i - 1 and i.
 _MAGNITUDE_EDGES = np.concatenate([-_OCTAVES[::-1], [0], _OCTAVES])
 
@@ -29,7 +29,9 @@ class RiskBins:
         thresholds = self.least_treated(np.append(CURVE_THRESHOLDS, study.thresholds))
         inner = expit(np.linspace(logit(0.0), logit(1.0), 4097)[1:-1])
         ends = [0, np.nextafter(0, 1), CLIP, np.nextafter(1 - CLIP, 1), 1]
-        self.starts = np.unique(np.concatenate([inner, ends, thresholds, groups]))
+        # Clipping is for the logit scale alone: risks beyond it must still rank patients.
+        tail = CLIP * np.exp(-np.arange(1, 161) / 8)
+        self.starts = np.unique(np.concatenate([inner, ends, tail, 1 - tail, thresholds, groups]))
         edges = logit(np.append(self.starts, 1))
         self.logits = (edges[:-1] + edges[1:]) / 2
 
@@ -53,7 +55,8 @@ def decimals(values: Array) -> Array:
     needed = np.zeros_like(values)
     for places in range(MAX_DECIMALS + 1):
         scaled = values * 10**places
-        needed += np.abs(scaled - np.rint(scaled)) > 1e-7
+        # The allowance for rounding error must not take a tiny value for 0.
+        needed += np.abs(scaled - np.rint(scaled)) > 1e-7 * np.minimum(np.abs(scaled), 1)
     return np.where(np.isnan(values), np.nan, needed)
 
 
@@ -66,7 +69,7 @@ class Grid:
 
     @property
     def starts(self) -> Array:
-        return np.round(self.key.start + self.key.step * np.arange(self.key.bins), 12)
+        return _tidy(self.key.start + self.key.step * np.arange(self.key.bins), self.key.step)
 
 
 @dataclass(frozen=True)
@@ -95,7 +98,7 @@ class Shape:
         A bin starts on each of `edges`, even if that takes more bins.
         """
         low, high = min([low, *edges]), max([high, *edges])
-        width = max(high - low, 1e-6)
+        width = max(high - low, 1e-12 * most * abs(low), _OCTAVES[0])
         places = min(int(decimals(np.array([0.0, *edges])).max()), MAX_DECIMALS)
         step = 10.0 ** -max(self.decimals, places)
         exact = self.decimals <= MAX_DECIMALS and step >= width / most
@@ -105,7 +108,12 @@ class Shape:
             step = 10.0**-places
         first = math.floor(low / step) - 1
         bins = math.floor(high / step) + 2 - first
-        return Grid(Key(self.column, bins, round(first * step, 12), step), exact)
+        return Grid(Key(self.column, bins, float(_tidy(np.array(first * step), step)), step), exact)
+
+
+def _tidy(multiples: Array, step: float) -> Array:
+    """Multiples of a power of ten, without the error of multiplying."""
+    return np.round(multiples, -round(math.log10(step)))
 
 
 def shape_of(

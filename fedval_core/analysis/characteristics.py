@@ -15,6 +15,7 @@ from fedval_core.statistics.quantiles import quantiles
 
 _QUARTILES = (0.5, 0.25, 0.75)
 _BINS, _CELLS = 4096, 100
+_PILE = 0.1
 
 
 def _unknown() -> Array:
@@ -99,7 +100,7 @@ def _histogram(
     shape = federation.census.survey.shapes.get(name)
     shape = shape or (yield from shape_of(f"variable:{name}", population, stated))
     low, high = shape.span(0.002)
-    for _ in range(3):
+    for _ in range(4):
         grid = shape.grid(low, high, most=_BINS, edges=federation.study.variables[name].bands)
         grid = Grid(replace(grid.key, missing=True), grid.exact)
         counts = (yield Count(population, (grid.key,), patients=stated))[0]
@@ -125,10 +126,12 @@ def _cell_starts(counts: Array, bands: Array, min_group: int) -> Array:
 
 def _median(name: str, grid: Grid, histograms: Array, min_group: int) -> Line:
     values = np.full((3, len(_QUARTILES)), np.nan)
+    # A bin this full is a pile on one round value, such as 0 or a limit of detection.
+    piled = histograms[0] > max(_PILE * histograms[0].sum(), 5)
+    width = np.where(piled | grid.exact, 0.0, grid.key.step)
     for i, counts in enumerate(histograms):
         # The median of a few patients is one patient's value.
         if counts.sum() >= min_group - 1e-6:
-            width = 0.0 if grid.exact else grid.key.step
             values[i] = quantiles(grid.starts, counts, _QUARTILES, width=width)
     return Line(name, "", "median", *values.T)
 

@@ -7,7 +7,7 @@ from fedval_core.statistics.values import NotEstimable
 from fedval_core.study.evaluation import Array
 
 
-def quantiles(values: Array, counts: Array, shares: ArrayLike, *, width: float = 0.0) -> Array:
+def quantiles(values: Array, counts: Array, shares: ArrayLike, *, width: ArrayLike = 0.0) -> Array:
     """R's type 7, for rising `values`. With `width`, patients spread evenly from each value up."""
     position = (counts.sum() - 1) * np.asarray(shares)
     below = np.floor(position)
@@ -15,12 +15,15 @@ def quantiles(values: Array, counts: Array, shares: ArrayLike, *, width: float =
     return low + (position - below) * (high - low)
 
 
-def order_statistics(values: Array, counts: Array, ranks: ArrayLike, width: float = 0.0) -> Array:
+def order_statistics(
+    values: Array, counts: Array, ranks: ArrayLike, width: ArrayLike = 0.0
+) -> Array:
     """The values of the patients at these ranks, counted from 0."""
     cumulative = np.cumsum(counts)
     middle = np.clip(np.asarray(ranks) + 0.5, 0.5, cumulative[-1] - 0.5)
     index = np.searchsorted(cumulative, middle)
-    return values[index] + width * (1 - (cumulative[index] - middle) / counts[index])
+    widths = np.broadcast_to(np.asarray(width, float), counts.shape)
+    return values[index] + widths[index] * (1 - (cumulative[index] - middle) / counts[index])
 
 
 def spline_knots(values: Array, counts: Array) -> tuple[float, ...]:
