@@ -2,15 +2,16 @@
 
 import importlib
 import pkgutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from fedval_core.analysis import measures
-from fedval_core.analysis.federation import federate
-from fedval_core.analysis.findings import Findings, gathered
+from fedval_core.analysis.federation import Federation, federate
+from fedval_core.analysis.findings import Findings, estimate, gathered
 from fedval_core.analysis.scheduler import Scheduler
 from fedval_core.errors import ProtocolError
 from fedval_core.protocol.queries import MAX_ROUNDS, Roster, Round, Sums
-from fedval_core.results import Estimate, Note, Result, Table, Update
+from fedval_core.results import Estimate, Finding, Note, Result, Table, Update
+from fedval_core.statistics.values import blank
 from fedval_core.study.study import Study
 
 # Each module of `measures` is an analysis: `analyse(federation)` returns its findings.
@@ -68,4 +69,19 @@ def advance(study: Study, roster: Roster, transcript: Sequence[Sums]) -> Round |
 def _analyse(study: Study, roster: Roster) -> Findings:
     federation = yield from federate(study, roster)
     first = {"main": ANALYSES["main"]} | ANALYSES
-    return (yield from gathered({name: analyse(federation) for name, analyse in first.items()}))
+    findings = yield from gathered({name: analyse(federation) for name, analyse in first.items()})
+    return [*findings, *_unpooled_rows(federation, findings)]
+
+
+def _unpooled_rows(federation: Federation, findings: list[Finding]) -> Iterator[Estimate]:
+    """Subset `all` of the measures that a study that imputes has only for complete cases."""
+    rows = [each for each in findings if isinstance(each, Estimate)]
+    pooled = {(each.model, each.measure, each.term) for each in rows if each.subset == "all"}
+    for each in rows:
+        if each.subset != "complete_case" or (each.model, each.measure, each.term) in pooled:
+            continue
+        if federation.main[each.model].population.sets:
+            reason = blank("not pooled over imputed sets; see subset complete_case")
+            yield estimate(each.model, "all", each.measure, each.term, reason)
+        else:
+            yield each.model_copy(update={"subset": "all"})

@@ -42,6 +42,43 @@ def test_risks_of_exactly_0_and_1_count_as_they_are(min_group):
     assert any(note.text.startswith("20 risks") for note in result.notes)
 
 
+@pytest.mark.parametrize("shift", [-16, 16])
+def test_risks_beyond_the_clipping_still_rank_patients(min_group, shift):
+    rows = cohort(2000)
+    rows["vendor"] = expit(rows.x + shift)
+    result = run(study(VENDOR), rows, min_group=min_group)
+    assert value(result, "auc") == approx(roc_auc_score(rows.died, rows.x), abs=2e-3)
+
+
+@pytest.mark.parametrize(("unit", "share"), [(1e-9, 1), (1e14, 1), (-100, 1), (100, 0.4)])
+def test_quartiles_in_any_unit_and_of_a_pile_at_zero(min_group, unit, share):
+    rows, rng = cohort(1500), np.random.default_rng(1)
+    rows["marker"] = unit * rng.gamma(1, size=len(rows)) * (rng.random(len(rows)) < share)
+    found = run(study(EQUATION), rows, min_group=min_group).estimate("", "median", "marker")
+    expected = rows.marker.quantile([0.25, 0.5, 0.75]).tolist()
+    assert [found.low, found.estimate, found.high] == approx(expected, rel=0.02, abs=0)
+
+
+def test_every_risk_group_has_a_survival_row_even_with_no_patients(min_group):
+    survival = '[survival]\ntime = "marker"\nevent = "died"\nhorizon = 30'
+    plan = study(POINTS, survival, top='include = ["x1 > 99"]')
+    result = run(plan, cohort(50), min_group=min_group)
+    for group in ("low", "high"):
+        found = result.estimate("points", "survival", group)
+        assert found.estimate is None
+        assert "patients" in found.note
+
+
+def test_a_study_that_imputes_has_every_measure_in_subset_all(min_group):
+    rows = cohort(600)
+    rows.loc[:99, "marker"] = np.nan
+    gappy = "[models.m]\nintercept = -1\nterms = { marker = 1 }"
+    result = run(study(POINTS, gappy, "[imputation]\nsets = 3"), rows, min_group=min_group)
+    found = value(result, "observed_risk", "high", "points")
+    assert found == approx(rows.died[rows.score >= 3].mean())
+    assert reasons(result, "giviti") == {"not pooled over imputed sets; see subset complete_case"}
+
+
 def test_a_computed_risk_outside_0_to_1_stops_the_site(min_group):
     with pytest.raises(Refusal, match="outside 0 to 1") as refusal:
         run(study('[models.m]\npredicted = "x1 / 2"'), cohort(50), min_group=min_group)

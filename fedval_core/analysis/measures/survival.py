@@ -18,14 +18,13 @@ from fedval_core.statistics.values import NotEstimable, Value, blank
 
 
 def analyse(federation: Federation) -> Findings:
-    survival = federation.study.file.survival
-    return gathered(
-        {
-            name: or_blank(view, ["logrank"], _curves(federation, view, survival.horizon))
-            for name, view in federation.observed.items()
-            if survival
-        }
-    )
+    survival, analyses = federation.study.file.survival, {}
+    for name, view in federation.observed.items():
+        if survival:
+            groups = federation.study.models[name].model.groups
+            rows = [*(("survival", group) for group in groups), ("logrank", "")]
+            analyses[name] = or_blank(view, rows, _curves(federation, view, survival.horizon))
+    return gathered(analyses)
 
 
 def _by_day(federation: Federation, view: Scored, horizon: int) -> Analysis[tuple[Groups, Array]]:
