@@ -100,8 +100,11 @@ class Server:
         self._executor.shutdown(wait=False, cancel_futures=True)
         if self._loop.is_alive():
             # Sockets belong to the loop's thread, which ends once they are all closed.
-            trigger = next(each.trigger for each in self._sockets.values() if each.accepting)
-            trigger.pull_trigger(partial(wasyncore.close_all, self._sockets))
+            trigger = next(each.trigger for each in list(self._sockets.values()) if each.accepting)
+            # Without the lock, a loop that is awake already could close the trigger mid-pull.
+            with trigger.lock:
+                trigger.thunks.append(partial(wasyncore.close_all, self._sockets))
+                trigger.pull_trigger()
             self._loop.join(5)
         else:
             wasyncore.close_all(self._sockets)
