@@ -216,10 +216,13 @@ def _derived_populations(
     study: Study, same: dict[Population, Population], all_sets: tuple[int, ...]
 ) -> list[Population]:
     derived = [_meeting(same, one, other) for one, other in _pairs(study, all_sets)]
-    for name, subgroup in itertools.product(study.models, study.subgroups):
-        base = same[scored_by(name, sets=all_sets[-1])]
-        levels = range(len(study.levels(subgroup)))
-        derived += [replace(base, subgroup=subgroup, levels=(level,)) for level in levels]
+    for subgroup, expression in study.subgroups.items():
+        bases = [same[scored_by(name, sets=all_sets[-1])] for name in study.models]
+        # Table 1 counts outcomes by each variable but a date, so it may hold the same levels.
+        if [study.variables[name].type != "date" for name in expression.names] == [True]:
+            bases.append(WITH_OUTCOME)
+        for base, level in itertools.product(bases, range(len(study.levels(subgroup)))):
+            derived.append(replace(base, subgroup=subgroup, levels=(level,)))
     return derived
 
 

@@ -96,7 +96,7 @@ def _homes(view: Scored, by_cell: Array) -> Array:
         np.add.at(joined, home, by_cell)
         by_level, exposed = _merged(joined, view.min_group)
         common = np.flatnonzero(joined[:-1].sum(axis=1) > _NEGLIGIBLE * totals[largest])
-        ties = max(_added_ties(joined[each], by_level[each]) for each in common)
+        ties = max(_added_ties(joined[each], by_level[each]) for each in common.tolist())
         worth_it = ties < _TOO_MANY_TIES or totals[level] > _NEGLIGIBLE * totals[largest]
         if worth_it and not exposed:
             break

@@ -232,6 +232,16 @@ def test_patients_by_whom_two_populations_would_differ_are_left_out_of_both():
     assert run(plan, rows).estimate("points", "n").estimate == 500
 
 
+def test_table_1_less_a_subgroup_is_not_the_few_whom_the_model_cannot_score():
+    rows = cohort(1000)
+    rows.loc[rows.index[rows.ward == 0][:20], "x1"] = np.nan
+    rows.loc[rows.index[rows.ward == 1][:2], ["x1", "died"]] = np.nan, 1.0
+    result = run(study(EQUATION, '[subgroups]\nward = "ward"'), rows, min_group=5)
+    table = columns(result, "table1", "").query("variable == 'ward'").set_index("level")
+    assert table.event["a"] == rows.died[rows.ward == 0].sum()
+    assert table.event["b"] == result.estimate("equation", "events", subset="ward:b").estimate
+
+
 def test_a_sites_own_results_do_not_differ_by_a_few_patients():
     rows = cohort(3000, sites=6)
     rows.loc[rows.groupby("site").head(2).index, "marker"] = np.nan
