@@ -9,6 +9,7 @@ from fedval_core.results import Finding, Note, Table
 from fedval_core.statistics import discrimination
 from fedval_core.study.evaluation import Array
 
+_COARSE = 0.05
 _BAND_RATES = np.linspace(0, 1, 41)
 
 
@@ -37,7 +38,8 @@ def _curve(view: Scored) -> Findings:
             f"The AUC is binned: it comes from {len(view.sizes)} cells of risk, and differs from "
             f"that of the exact risks by at most {bound:.2g}."
         )
-        findings.append(Note(topic="discrimination", model=view.model, text=text))
+        coarse = bound > _COARSE
+        findings.append(Note(topic="discrimination", model=view.model, text=text, warning=coarse))
     if discrimination.placements(events, others)[2] < 0.5:
         text = "The AUC is below 0.5: higher scores had fewer events. Check the outcome's coding."
         findings.append(Note(topic="discrimination", model=view.model, text=text, warning=True))
