@@ -22,7 +22,7 @@ from fedval_core.analysis.run import Replay
 from fedval_core.errors import FedvalError
 from fedval_core.protocol.masking import answer_size, unmask
 from fedval_core.protocol.queries import Roster, Round, Sums
-from fedval_core.results import Estimate, Note, Result, Table, Update
+from fedval_core.results import Result
 from fedval_core.study.study import Study, StudyModel
 from server import audit, registry, runs, states, studies, tables, transcript
 from server.database import Database
@@ -64,9 +64,6 @@ class Pooler:
         self._lock = threading.Lock()
         self._kept: OrderedDict[str, _Analysis] = OrderedDict()
         self._busy: dict[str, bool] = {}  # by run: was it woken again meanwhile?
-        # Pay now for what the first run would otherwise wait for.
-        for stored in (Estimate, Note, Result, Table, Update):
-            stored.model_rebuild()
         gc.freeze()  # a full collection of the imported modules takes a tenth of a second
 
     def advance(self, run_id: str) -> None:

@@ -102,10 +102,10 @@ def _survey(study: Study) -> Analysis[Survey]:
     }
     for name, variable in study.variables.items():
         column = f"variable:{name}"
-        if variable.type != "identifier":
-            asks["missing", name] = ask(Count(everyone, (Key(Transform(column, "missing"), 2),)))
         if variable.type == "number" and name not in study.outcome_variables:
             asks["shape", name] = shape_of(column, everyone)
+        elif variable.type != "identifier":
+            asks["known", name] = ask(Count(everyone, (Key(Transform(column, "missing"), 2),)))
     for name, each in study.models.items():
         asks["stage", name] = ask(Count(everyone, (Key(f"stage:{name}", len(each.include) + 3),)))
     found = yield from together(asks)
@@ -113,10 +113,13 @@ def _survey(study: Study) -> Analysis[Survey]:
     def named(kind: str) -> dict:
         return {name: value for (each, name), value in found.items() if each == kind}
 
+    known = {name: shape.magnitudes.sum() for name, shape in named("shape").items()}
+    known |= {name: counts[0, 0] for name, counts in named("known").items()}
+    included = found["flow", ""][-1]
     return Survey(
         flow=found["flow", ""],
         with_outcome=int(found["outcome", ""][0, 0]),
-        missing={name: int(counts[0, 1]) for name, counts in named("missing").items()},
+        missing={name: int(included - known[name]) for name in study.variables if name in known},
         stages={name: counts[0] for name, counts in named("stage").items()},
         shapes=named("shape"),
     )

@@ -5,6 +5,7 @@ So coefficients of 0 are the model as given, and a slope is 1 plus the coefficie
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -58,6 +59,7 @@ class Fit:
         coefficients[:, 1 : 1 + basis.degree] += 1
         return coefficients, back @ self.maximum.covariance @ back.T
 
+    @cached_property
     def values(self) -> list[Value]:
         coefficients, covariances = self.raw()
         df = self.query.patients - self.parameters

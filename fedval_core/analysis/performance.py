@@ -134,12 +134,12 @@ def mean_error(total: Array, squares: Array, size: int) -> Value:
 
 def citl(view: Scored) -> Analysis[Value]:
     """Calibration-in-the-large: the intercept, with the linear predictor as offset."""
-    return (yield from fit(view, polynomial(view, 0))).values()[0]
+    return (yield from fit(view, polynomial(view, 0))).values[0]
 
 
 def recalibration(view: Scored) -> Analysis[list[Value]]:
     """a and b of logit P = a + b x."""
-    return (yield from fit(view, polynomial(view, 1))).values()
+    return (yield from fit(view, polynomial(view, 1))).values
 
 
 def intercept(view: Scored) -> Analysis[Value]:
@@ -171,15 +171,14 @@ def treated(view: Scored, thresholds: Array, least_treated: Array) -> Analysis[T
 def by_threshold(counts: Treated, measure: tuple[Array, Array]) -> list[Value]:
     """One of the measures of `counts`, pooled over the sets."""
     estimates, variances = measure
+    finite = np.isfinite(estimates).all(axis=0)
     if np.isnan(counts.true_positives).any() or counts.events:
         reason = "too few patients on one side of this threshold"
     else:
         reason = "no events"
     return [
-        combine(each, variance, complete_df=counts.patients - 1)
-        if np.isfinite(each).all()
-        else blank(reason)
-        for each, variance in zip(estimates.T, variances.T, strict=True)
+        combine(each, variance, complete_df=counts.patients - 1) if known else blank(reason)
+        for each, variance, known in zip(estimates.T, variances.T, finite, strict=True)
     ]
 
 

@@ -65,5 +65,5 @@ def roc_band(
     # Laid end to end, all the curves are interpolated in one call.
     shift = 2.0 * np.arange(BOOTSTRAPS)[:, None]
     sensitivity = np.interp(rates + shift, (x + shift).ravel(), y.ravel())
-    low, high = np.quantile(np.sort(sensitivity.T), [0.025, 0.975], axis=1)
-    return low, high
+    ranked, tail = np.sort(sensitivity.T), BOOTSTRAPS // 40
+    return ranked[:, tail], ranked[:, -1 - tail]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fedval_core.protocol.queries import Basis
-from fedval_core.study.evaluation import Array, spline_term
+from fedval_core.study.evaluation import Array, expit, logit, spline_term
 
 # Columns are standardised, so a standard error beyond this means that a coefficient is infinite.
 _DIVERGED_SE = 300.0
@@ -60,7 +60,7 @@ def symmetric(upper: Array, size: int) -> Array:
 
 def design(x: Array, basis: Basis) -> Array:
     """The basis at x, with its functions along the last axis but one."""
-    columns = [np.ones_like(x)]
+    columns = [np.ones(x.shape)]
     z = (x - basis.centre) / basis.scale
     for _ in range(1 if basis.knots else basis.degree):
         columns.append(columns[-1] * z)
@@ -140,7 +140,10 @@ def maximise(columns: Array, offset: Array, patients: Array, event_sums: Array) 
     across = columns.T
     weighted, square = across * patients[:, None], (-1, len(columns), len(columns))
     products = (weighted[:, :, None] * across[:, None, :]).reshape(len(across), -1)
-    steps = newton(np.zeros_like(event_sums), iterations=80, small_step=1e-7)
+    # The first column is of ones. Matching the overall rate saves a step or two.
+    start, size = np.zeros(event_sums.shape), max(patients.sum(), 1)
+    start[:, 0] = logit(event_sums[:, 0] / size) - logit(expit(offset) @ patients / size)
+    steps = newton(start, iterations=80, small_step=1e-6)
     beta = next(steps)
     try:
         while True:

@@ -23,7 +23,7 @@ def expit(x: ArrayLike) -> Array:
 
 def logit(risk: ArrayLike) -> Array:
     """Of a risk clipped to CLIP from either end."""
-    clipped = np.clip(risk, CLIP, 1 - CLIP)
+    clipped = np.minimum(np.maximum(risk, CLIP), 1 - CLIP)
     return np.log(clipped / (1 - clipped))
 
 

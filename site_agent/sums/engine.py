@@ -105,9 +105,10 @@ class Engine:
             known = [varying.known(name) for name in population.known]
             members[imputed.incomplete] = np.logical_and.reduce(known, initial=True)
         if population.subgroup is not None:
-            codes, levels = self.patients.column(f"subgroup:{population.subgroup}")
-            levels = np.nan_to_num(levels, nan=len(self.study.levels(population.subgroup)))
-            members &= (levels[:, None] == population.levels).any(axis=1)[codes[0]]
+            codes, values = self.patients.column(f"subgroup:{population.subgroup}")
+            # The first value stands for patients in no level, who come after the last.
+            levels = [len(self.study.levels(population.subgroup)), *values[1:].tolist()]
+            members &= np.array([level in population.levels for level in levels]).take(codes[0])
         return members
 
     def frames(

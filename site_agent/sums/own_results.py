@@ -46,10 +46,12 @@ def own_context(engine: Engine, context: Context, min_group: int) -> Context:
 def size_and_ability(
     engine: Engine, model: str, sets: int, context: Context, min_group: int
 ) -> tuple[int, bool]:
-    population = scored_by(model, sets=sets)
-    patients = engine.members(population, context)
-    size = int(np.count_nonzero(patients))
-    events = engine.patients.values(f"outcome:{model}")[0, patients].sum()
+    key = "size", model, sets, context
+    if key not in engine.memo:
+        members = engine.members(scored_by(model, sets=sets), context)
+        outcomes = engine.patients.values(f"outcome:{model}")[0, members]
+        engine.memo[key] = outcomes.size, outcomes.sum()
+    size, events = engine.memo[key]
     return size, may_release(events, size, min_group)
 
 

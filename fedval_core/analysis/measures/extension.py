@@ -92,12 +92,12 @@ def _with_marker(view: Scored, term: Term, degree: int) -> Analysis[tuple[Fit, F
 def _beside_slope(view: Scored, term: Term, marker: str) -> Findings:
     fitted, without = yield from _with_marker(view, term, 1)
     test = yield from likelihood_ratio(view, fitted, without)
-    return [row(view, "extension_with_slope", replace(fitted.values()[-1], p=test.p), marker)]
+    return [row(view, "extension_with_slope", replace(fitted.values[-1], p=test.p), marker)]
 
 
 def _beside_intercept(federation: Federation, view: Scored, term: Term, marker: str) -> Findings:
     fitted, without = yield from _with_marker(view, term, 0)
-    shift, weight = fitted.values()
+    shift, weight = fitted.values
     linear = Linear(shift.estimate, (view.logit, term.column), (1.0, weight.estimate))
     needed: dict[str, Analysis] = {
         "test": likelihood_ratio(view, fitted, without),

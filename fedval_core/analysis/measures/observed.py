@@ -54,11 +54,14 @@ def _observed(events: Array, sizes: Array) -> dict[str, Array]:
 def _by_group(federation: Federation, view: Scored) -> Findings:
     groups = yield from risk_groups(federation, view)
     sizes = groups.total(groups.sizes)
-    keys = (*groups.keys, Key(view.outcome, 2))
-    events = groups.total((yield Count(view.population, keys, whole(groups.sizes)))[0, ..., 1])
+    first = np.flatnonzero(np.diff(groups.of_cell, prepend=-1))
+    if len(groups.keys) > 1:  # a raised group is no union of cells
+        keys = (*groups.keys, Key(view.outcome, 2))
+        events = groups.total((yield Count(view.population, keys, whole(groups.sizes)))[0, ..., 1])
+    else:
+        events = groups.total(np.add.reduceat((yield from event_table(view)), first))
     _, risks, updated = yield from _cells(view)
     # A raised patient's score is one of the lowest group's, so both groups take its mean risk.
-    first = np.flatnonzero(np.diff(groups.of_cell, prepend=-1))
     means = {}
     for name, by_cell in (("predicted", risks), ("recalibrated", updated)):
         by_run = np.add.reduceat(view.sizes * by_cell, first) / np.add.reduceat(view.sizes, first)

@@ -36,9 +36,11 @@ def _rows(federation: Federation, view: Scored, terms: list[str]) -> Findings:
         measures["net_benefit_gain"] = counts.gain()
         measures["avoided_per_100"] = counts.avoided_per_100()
     values = {name: performance.by_threshold(counts, each) for name, each in measures.items()}
-    for name, (right, total) in counts.accuracy().items():
-        if name in _NEEDED or not view.population.subgroup:
-            values[name] = _proportions(right, total, view.patients)
+    accuracy = counts.accuracy()
+    names = [name for name in accuracy if name in _NEEDED or not view.population.subgroup]
+    right, total = np.concatenate([accuracy[name] for name in names], axis=-1)
+    shares = _proportions(right, total, view.patients)
+    values |= {name: shares[i * len(terms) : (i + 1) * len(terms)] for i, name in enumerate(names)}
     return [
         row(view, name, value, term)
         for name, each in values.items()
@@ -49,12 +51,13 @@ def _rows(federation: Federation, view: Scored, terms: list[str]) -> Findings:
 def _proportions(right: Array, total: Array, patients: int) -> list[Value]:
     shares, lows, highs = wilson(right, total)
     variances, values = shares * (1 - shares) / total, []
-    for i in range(shares.shape[1]):
-        if np.isnan(right[:, i]).any():
+    uncut, undefined = np.isnan(right).any(axis=0), np.isnan(shares).any(axis=0)
+    for i, spread in enumerate(np.ptp(shares, axis=0)):
+        if uncut[i]:
             values.append(blank("too few patients on one side of this threshold"))
-        elif np.isnan(shares[:, i]).any():
+        elif undefined[i]:
             values.append(blank("no patient in its denominator"))
-        elif np.ptp(shares[:, i]) == 0:
+        elif spread == 0:
             values.append(
                 Value(shares[0, i], variances[0, i] ** 0.5, limits=(lows[0, i], highs[0, i]))
             )

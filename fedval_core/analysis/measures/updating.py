@@ -57,7 +57,7 @@ def _note(view: Scored, text: str, *, warning: bool = False) -> Note:
 
 def _line(view: Scored) -> Analysis[Fit]:
     fitted = yield from fit(view, polynomial(view, 1))
-    if fitted.values()[1].estimate <= 0:
+    if fitted.values[1].estimate <= 0:
         raise NotEstimable("the calibration slope is not positive, so it would reverse the model")
     return fitted
 
@@ -78,7 +78,7 @@ def _update(federation: Federation, view: Scored) -> Findings:
     def made_by(method: str) -> updating.Origin:
         return origin(federation, view, method, found["events"].estimate)
 
-    shift = fits["intercept"].values()[0].estimate
+    shift = fits["intercept"].values[0].estimate
     models = {"intercept": updating.recalibrated(model, shift, 1.0, made_by("intercept"))}
     later: dict[str, Analysis] = {}
     if isinstance(found["recalibration"], NotEstimable):
@@ -86,7 +86,7 @@ def _update(federation: Federation, view: Scored) -> Findings:
         findings.append(_note(view, text, warning=True))
     else:
         fits["recalibration"] = found["recalibration"]
-        a, b = (value.estimate for value in fits["recalibration"].values())
+        a, b = (value.estimate for value in fits["recalibration"].values)
         models["recalibration"] = updating.recalibrated(model, a, b, made_by("recalibration"))
         apparent = replace(view, subset="apparent")
         check = _rescore(federation, apparent, models["recalibration"].to_toml(), a, b)
@@ -144,7 +144,7 @@ def _refit(
     recalibrated = Linear(a, (f"score:{view.model}",), (b,))
     query = regression(view, Basis(0), list(free.values()), recalibrated)
     fitted = yield from fit_from(query, np.array(query.coefficients))
-    shift, *changes = fitted.values()
+    shift, *changes = fitted.values
     values = {
         "(intercept)": replace(shift, estimate=shift.estimate + a + b * (model.file.intercept or 0))
     }
