@@ -171,7 +171,7 @@ def treated(view: Scored, thresholds: Array, least_treated: Array) -> Analysis[T
 def by_threshold(counts: Treated, measure: tuple[Array, Array]) -> list[Value]:
     """One of the measures of `counts`, pooled over the sets."""
     estimates, variances = measure
-    finite = np.isfinite(estimates).all(axis=0)
+    finite = np.asarray(np.isfinite(estimates).all(axis=0))
     if np.isnan(counts.true_positives).any() or counts.events:
         reason = "too few patients on one side of this threshold"
     else:

@@ -51,7 +51,7 @@ def _rows(federation: Federation, view: Scored, terms: list[str]) -> Findings:
 def _proportions(right: Array, total: Array, patients: int) -> list[Value]:
     shares, lows, highs = wilson(right, total)
     variances, values = shares * (1 - shares) / total, []
-    uncut, undefined = np.isnan(right).any(axis=0), np.isnan(shares).any(axis=0)
+    uncut, undefined = np.isnan(right.sum(axis=0)), np.isnan(shares.sum(axis=0))
     for i, spread in enumerate(np.ptp(shares, axis=0)):
         if uncut[i]:
             values.append(blank("too few patients on one side of this threshold"))
