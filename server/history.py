@@ -1,6 +1,5 @@
 """Looking back over runs: filters, a model's figures run by run, and two runs side by side."""
 
-from collections.abc import Sequence
 from datetime import UTC, date, datetime, time, timedelta
 from typing import Any
 
@@ -53,10 +52,6 @@ def headlines(session: Session, model: str, *, limit: int, offset: int = 0) -> l
     same = (found.c.run_id == Performance.run_id) & (found.c.model == Performance.model)
     query = _headlines().join(found, same).where(Study.rehearsal == "")
     return _read(session, query.limit(limit).offset(offset))
-
-
-def run_headlines(session: Session, run_ids: Sequence[str]) -> list[Headline]:
-    return _read(session, _headlines().where(Run.id.in_(run_ids)))
 
 
 def validations(session: Session, version_id: int, *, limit: int = 50) -> list[Headline]:

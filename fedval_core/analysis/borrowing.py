@@ -93,7 +93,7 @@ def _regress(
 
     # The draws are public, and a fixed seed keeps the run a pure function of its transcript.
     rng = np.random.default_rng(list(name.encode()))
-    sets = study.file.imputation.sets if study.file.imputation else 0
+    sets = study.sets
     if shape:
         covariance = np.linalg.inv(products[np.ix_(rows, rows)])
         best = covariance @ products[rows, -1]

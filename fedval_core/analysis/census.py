@@ -97,7 +97,7 @@ def _surveyed(study: Study) -> Analysis[Survey]:
 def _survey(study: Study) -> Analysis[Survey]:
     everyone = Population()
     asks: dict[tuple[str, str], Analysis] = {
-        ("flow", ""): ask(Flow(len(study.include) + bool(study.file.first_visit))),
+        ("flow", ""): ask(Flow(len(study.flow_steps) - 1)),
         ("outcome", ""): ask(Count(everyone, (Key(Transform("outcome", "missing"), 2),))),
     }
     for name, variable in study.variables.items():

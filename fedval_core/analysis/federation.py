@@ -63,12 +63,8 @@ def federate(study: Study, roster: Roster) -> Analysis[Federation]:
     return federation
 
 
-def _sets(study: Study) -> int:
-    return study.file.imputation.sets if study.file.imputation else 0
-
-
 def _views(federation: Federation, name: str) -> Analysis[tuple[Scored, Scored]]:
-    sets, same = _sets(federation.study), federation.census.same
+    sets, same = federation.study.sets, federation.census.same
     imputes = same[scored_by(name, sets=sets)] != same[scored_by(name)]
     wanted = (0, sets) if imputes else (0,)
     views = yield from together({each: _view(federation, name, each) for each in wanted})
@@ -85,7 +81,7 @@ def _view(federation: Federation, name: str, sets: int) -> Analysis[Scored]:
         return scored.point_score(identity, model, census.grids[name], histogram)
     edges = np.append(list(model.groups.values()), federation.thresholds[1])
     view = scored.continuous(identity, federation.bins, histogram, edges=edges)
-    splits = [census.histograms[name, _sets(study), subgroup] for subgroup in study.subgroups]
+    splits = [census.histograms[name, study.sets, subgroup] for subgroup in study.subgroups]
     if len(view.points) > scored.FEW_VALUES or view.patients < min_group:
         return view
     if all(cells.allowed(counts, min_group) for counts in (histogram, *splits)):
@@ -95,7 +91,7 @@ def _view(federation: Federation, name: str, sets: int) -> Analysis[Scored]:
 
 def _split(federation: Federation, view: Scored, subgroup: str) -> list[Scored]:
     study = federation.study
-    histogram = federation.census.histograms[view.model, _sets(study), subgroup]
+    histogram = federation.census.histograms[view.model, study.sets, subgroup]
     risks = np.zeros(1) if view.risks is None else view.risks
     treated_from = np.searchsorted(risks, federation.thresholds[1])
     return split(view, subgroup, study.levels(subgroup), histogram, treated_from)

@@ -117,6 +117,17 @@ class Study:
     def title(self) -> str:
         return self.file.title
 
+    @property
+    def sets(self) -> int:
+        """Imputed sets, or 0 if the study does not impute."""
+        return self.file.imputation.sets if self.file.imputation else 0
+
+    @property
+    def flow_steps(self) -> list[str]:
+        """The lines of the cohort flow."""
+        first_visit = ["First visit only"] if self.file.first_visit else []
+        return ["Rows read", *self.file.include, *first_visit]
+
     @cached_property
     def thresholds(self) -> tuple[float, ...]:
         return tuple(sorted(set(self.file.thresholds)))

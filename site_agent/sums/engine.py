@@ -66,13 +66,11 @@ class Engine:
 
     def overview(self) -> list[tuple[str, int]]:
         """The cohort flow, then the patients whom each model can score without imputation."""
-        file = self.study.file
-        steps = ["Rows read", *file.include, *["First visit only"] * bool(file.first_visit)]
         scorable = [
             (f"Scorable by {name}", int(self.patients.known(f"score:{name}").sum()))
             for name in self.study.models
         ]
-        return [*zip(steps, self._flow[1], strict=True), *scorable]
+        return [*zip(self.study.flow_steps, self._flow[1], strict=True), *scorable]
 
     def imputed(self, borrowed: tuple[Borrowed, ...] = ()) -> tuple[Imputed, Patients]:
         """The imputed values, and the patients who have gaps as they are in each set."""

@@ -84,9 +84,8 @@ class _Guard:
         return self.engine.sums(query, self.context).reshape(query.shape)
 
     def check_populations(self, populations: Iterable[Population]) -> None:
-        imputation = self.engine.study.file.imputation
         for population in populations:
-            if population.sets not in (0, imputation.sets if imputation else 0):
+            if population.sets not in (0, self.engine.study.sets):
                 raise Refusal(
                     "outside_study", "A query asks for other imputed sets than the study's."
                 )

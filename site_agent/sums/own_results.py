@@ -35,8 +35,7 @@ def own_context(engine: Engine, context: Context, min_group: int) -> Context:
     if min_group == 1 or len(study.models) == 1:
         return context
     if key not in engine.memo:
-        sets = study.file.imputation.sets if study.file.imputation else 0
-        populations = [scored_by(name, sets=sets) for name in study.models]
+        populations = [scored_by(name, sets=study.sets) for name in study.models]
         engine.memo[key] = drive(
             keep_apart(populations, context, min_group), engine.answer, context
         )[0]

@@ -14,10 +14,9 @@ from fedval_core.study.evaluation import CLIP
 def analyse(federation: Federation) -> Findings:
     yield from ()
     study, survey = federation.study, federation.census.survey
-    steps = ["Rows read", *study.file.include, *["First visit only"] * bool(study.file.first_visit)]
     included = survey.flow[-1]
     findings: list[Finding] = [
-        _flow(None, steps, survey.flow),
+        _flow(None, study.flow_steps, survey.flow),
         table(
             None,
             "missing",

@@ -43,8 +43,7 @@ def analyse(federation: Federation) -> Findings:
 
 def _extend(federation: Federation, whole: Scored, index: int) -> Findings:
     study, column = federation.study, f"marker:{index}:{whole.model}"
-    sets = study.file.imputation.sets if study.file.imputation else 0
-    population = scored_by(whole.model, column, sets=sets)
+    population = scored_by(whole.model, column, sets=study.sets)
     patients = federation.census.size(population)
     if patients < 2 * whole.min_group:
         raise NotEstimable("too few patients have both the score and the marker")
